@@ -19,8 +19,8 @@ from ..errors import ConfigError, _warn
 from ..evaluation._win_rate import judge_duels
 from ..hooks._callback import Callback, Run
 from ..judging._asking import Judge, check_judge, is_pairwise, needs_person
+from ..models._compute import device_of
 from ..models._processes import Processes
-from ..models._twin import device_of
 from ..records._text import TextFrame, as_text
 
 # %% ../../nbs/callbacks/completions.ipynb #67b47569

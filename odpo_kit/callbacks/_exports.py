@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ..errors import ModelError, StorageError, _warn
 from ..hooks._callback import Run
+from ..models._compute import device_of
 from ..models._copies import has_adapter, merged_copy, with_weights
 from ..models._processes import Processes
 from ..models._saving import move_in, push_folder, staging, write_model
-from ..models._twin import device_of
 
 # %% ../../nbs/callbacks/exports.ipynb #a2fbe943
 Written = dict[Path, tuple[int, int]]

@@ -19,7 +19,7 @@ import pandas as pd
 from ._loading import load_pairs, load_prompts
 from ._rows import Row, is_missing, pair_row, prompt_row
 from ..errors import DataError
-from ..records._samples import Position, Ticket
+from ..records._samples import BatchSpan, Position
 
 # %% ../../nbs/data/feed.ipynb #7a7a463e
 def open_rows(source: Any, pairs: bool) -> Any:
@@ -161,19 +161,19 @@ class Feed:
         ended = self.length is None and position.rows > 0 and not self._rows.read(position, 1)
         return Position(position.epoch + 1, 0) if ended else position
 
-    def batch(self, position: Position, size: int) -> tuple[list[tuple[int, Row]], Ticket]:
+    def batch(self, position: Position, size: int) -> tuple[list[tuple[int, Row]], BatchSpan]:
         """Rows with their indices in the dataset, and the stretch of the run that they cover."""
         start = self.settle(position)
         rows = self._rows.read(start, size)
         last = len(rows) < size or start.rows + len(rows) == self.length
         end = Position(start.epoch + 1, 0) if last else Position(start.epoch, start.rows + size)
-        return rows, Ticket(self.fingerprint, start, end)
+        return rows, BatchSpan(self.fingerprint, start, end)
 
     def epoch(self, position: Position) -> float:
         """Epochs done. A stream has no length to take a fraction of."""
         return position.epoch + (position.rows / self.length if self.length else 0.0)
 
-    def witness(self, position: Position) -> str:
+    def last_row_hash(self, position: Position) -> str:
         """A hash of the row just before `position`, to tell whether a replay has led to the same place."""
         before = self._rows.read(Position(position.epoch, position.rows - 1), 1) if position.rows else []
         return _digest(row for _, row in before)

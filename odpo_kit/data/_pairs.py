@@ -12,7 +12,7 @@ from dataclasses import replace
 from numbers import Real
 
 from ..config import Config
-from ._encoding import Codec, checked_ids, completion_text
+from ._encoding import TextEncoder, checked_ids, completion_text
 from ._rows import Row, is_missing
 from ._tokenized import ID_NAMES, Encoded, common_start, given_ids
 from ..errors import DataError
@@ -21,91 +21,92 @@ from ..records._samples import Completion, Prompt
 from ..records._text import Messages, as_text
 
 # %% ../../nbs/data/pairs.ipynb #201b4b4c
-def _stopped(codec: Codec, ids: list[int]) -> list[int]:
+def _stopped(encoder: TextEncoder, ids: list[int]) -> list[int]:
     """`ids` ending in one stop token. Templates often follow theirs with a newline, which is never sampled."""
     end = len(ids)
-    while end and (ids[end - 1] in codec.stop_ids or not codec.decode(ids[end - 1 : end]).strip()):
+    while end and (ids[end - 1] in encoder.stop_ids or not encoder.decode(ids[end - 1 : end]).strip()):
         end -= 1
-    stop = next((index for index in range(end, len(ids)) if ids[index] in codec.stop_ids), None)
-    eos = codec.tokenizer.eos_token_id
+    stop = next((index for index in range(end, len(ids)) if ids[index] in encoder.stop_ids), None)
+    eos = encoder.tokenizer.eos_token_id
     return ids[: stop + 1] if stop is not None else ids if eos is None else [*ids, eos]
 
 
-def _continuation(codec: Codec, before: str, text: str) -> list[int]:
+def _continuation(encoder: TextEncoder, before: str, text: str) -> list[int]:
     """The ids of `text` in mid-sequence. Encoded alone, it may gain a leading space."""
     for anchor in (before, "\n", "="):
-        start, joint = codec.encode(anchor), codec.encode(anchor + text)
+        start, joint = encoder.encode(anchor), encoder.encode(anchor + text)
         if joint[: len(start)] == start:
             return joint[len(start) :]
-    return codec.encode(text)
+    return encoder.encode(text)
 
 
-def _from_texts(codec: Codec, prompt: list[int], text: str, answers: Sequence[str], config: Config) -> Encoded:
-    joint = [codec.prompt_ids(text + answer, config) for answer in answers]
+def _from_texts(encoder: TextEncoder, prompt: list[int], text: str, answers: Sequence[str], config: Config) -> Encoded:
+    joint = [encoder.prompt_ids(text + answer, config) for answer in answers]
     if shared := common_start(prompt, *joint):
-        return prompt[:shared], _stopped(codec, joint[0][shared:]), _stopped(codec, joint[1][shared:])
-    chosen, rejected = (_stopped(codec, _continuation(codec, text, answer)) for answer in answers)
+        return prompt[:shared], _stopped(encoder, joint[0][shared:]), _stopped(encoder, joint[1][shared:])
+    chosen, rejected = (_stopped(encoder, _continuation(encoder, text, answer)) for answer in answers)
     return prompt, chosen, rejected
 
 # %% ../../nbs/data/pairs.ipynb #6a29ea19
-def _chat_answer(codec: Codec, chat: Messages, answer: Messages, config: Config, index: int) -> list[int]:
-    start = codec.render_prompt(chat, config)
-    whole = codec.render([*chat, *answer], config, add_generation_prompt=False)
+def _chat_answer(encoder: TextEncoder, chat: Messages, answer: Messages, config: Config, index: int) -> list[int]:
+    start = encoder.render_prompt(chat, config)
+    whole = encoder.render([*chat, *answer], config, add_generation_prompt=False)
     if whole.startswith(start) and chat[-1]["role"] != "assistant":
-        return _stopped(codec, _continuation(codec, start, whole[len(start) :]))
+        return _stopped(encoder, _continuation(encoder, start, whole[len(start) :]))
     if len(answer) > 1 or "content" not in answer[0]:
         raise DataError(f"Row {index}: this chat template rewrites the prompt, so an answer must be one plain message.")
-    marked = codec.render([*chat, {"role": "assistant", "content": "\ue000"}], config, add_generation_prompt=False)
-    return _stopped(codec, _continuation(codec, start, answer[0]["content"] + marked.rpartition("\ue000")[2]))
+    marked = encoder.render([*chat, {"role": "assistant", "content": "\ue000"}], config, add_generation_prompt=False)
+    return _stopped(encoder, _continuation(encoder, start, answer[0]["content"] + marked.rpartition("\ue000")[2]))
 
 
 def _answer_text(answer: str | Messages) -> str:
     return answer if isinstance(answer, str) else answer[0].get("content", "") if len(answer) == 1 else as_text(answer)
 
 
-def _from_row(codec: Codec, row: Row, config: Config, index: int) -> Encoded:
-    prompt, answers = checked_ids(codec, row["prompt"], config, index), (row["chosen"], row["rejected"])
-    if codec.two_part:
-        chosen, rejected = (_stopped(codec, codec.encode(_answer_text(answer))) for answer in answers)
+def _from_row(encoder: TextEncoder, row: Row, config: Config, index: int) -> Encoded:
+    prompt, answers = checked_ids(encoder, row["prompt"], config, index), (row["chosen"], row["rejected"])
+    if encoder.is_encoder_decoder:
+        chosen, rejected = (_stopped(encoder, encoder.encode(_answer_text(answer))) for answer in answers)
     elif isinstance(row["prompt"], str):
-        return _from_texts(codec, prompt, row["prompt"], answers, config)
+        return _from_texts(encoder, prompt, row["prompt"], answers, config)
     else:
-        chosen, rejected = (_chat_answer(codec, row["prompt"], answer, config, index) for answer in answers)
+        chosen, rejected = (_chat_answer(encoder, row["prompt"], answer, config, index) for answer in answers)
     return prompt, chosen, rejected
 
 # %% ../../nbs/data/pairs.ipynb #73971e44
-def _fitted(codec: Codec, encoded: Encoded, config: Config) -> Encoded:
+def _fitted(encoder: TextEncoder, encoded: Encoded, config: Config) -> Encoded:
     prompt, chosen, rejected = encoded
-    limit = min(config.max_length, codec.context or config.max_length)
+    limit = min(config.max_length, encoder.context or config.max_length)
     longest = min(max(len(chosen), len(rejected)), config.max_completion_length or limit)
     room = limit - longest if longest < limit else max(1, limit // 4)
-    prompt = codec.cut(prompt, min(room, config.max_prompt_length or room), config.truncation_mode)
+    prompt = encoder.cut(prompt, min(room, config.max_prompt_length or room), config.truncation_mode)
     keep = min(longest, limit - len(prompt))
     return prompt, chosen[:keep], rejected[:keep]
 
 # %% ../../nbs/data/pairs.ipynb #cd7e9373
-def _still_spelled(codec: Codec, row: Row, encoded: Encoded, config: Config) -> bool:
-    prompt, fresh = Prompt(row["prompt"], encoded[0]), codec.prompt_ids(row["prompt"], config)
-    limit = min(config.max_length, codec.context or config.max_length)
+def _still_spelled(encoder: TextEncoder, row: Row, encoded: Encoded, config: Config) -> bool:
+    prompt, fresh = Prompt(row["prompt"], encoded[0]), encoder.prompt_ids(row["prompt"], config)
+    limit = min(config.max_length, encoder.context or config.max_length)
     room = max(1, min(limit - config.max_new_tokens, config.max_prompt_length or limit))  # as sampling cuts it
-    texts = [completion_text(codec, prompt, ids) for ids in encoded[1:]]
-    same_prompt = prompt.ids in (fresh, codec.cut(fresh, room, config.truncation_mode))
+    texts = [completion_text(encoder, prompt, ids) for ids in encoded[1:]]
+    same_prompt = prompt.ids in (fresh, encoder.cut(fresh, room, config.truncation_mode))
     return same_prompt and texts == [_answer_text(row[name]) for name in ("chosen", "rejected")]
 
 
-def _encoded(codec: Codec, row: Row, config: Config, index: int) -> Encoded:
-    given = given_ids(row, index, codec.two_part)
+def _encoded(encoder: TextEncoder, row: Row, config: Config, index: int) -> Encoded:
+    given = given_ids(row, index, encoder.is_encoder_decoder)
     ours = "chosen" in row and is_missing(row.get("chosen_input_ids"))
-    if given is None or (ours and not _still_spelled(codec, row, given, config)):
-        return _from_row(codec, row, config, index)
+    if given is None or (ours and not _still_spelled(encoder, row, given, config)):
+        return _from_row(encoder, row, config, index)
     return given
 
 
-def _pair(codec: Codec, row: Row, ids: Encoded) -> Pair:
+def _pair(encoder: TextEncoder, row: Row, ids: Encoded) -> Pair:
     columns = {name: value for name, value in row.items() if name not in (*ID_NAMES, *_OWN)}
-    prompt = Prompt(row["prompt"] if "prompt" in row else codec.decode(ids[0]), ids[0], columns)
+    prompt = Prompt(row["prompt"] if "prompt" in row else encoder.decode(ids[0]), ids[0], columns)
     chosen, rejected = (
-        Completion(completion_text(codec, prompt, answer), answer, answer[-1] in codec.stop_ids) for answer in ids[1:]
+        Completion(completion_text(encoder, prompt, answer), answer, answer[-1] in encoder.stop_ids)
+        for answer in ids[1:]
     )
     if "chosen" in row:
         chosen, rejected = (
@@ -121,15 +122,15 @@ def _pair(codec: Codec, row: Row, ids: Encoded) -> Pair:
 _OWN = ("prompt", "chosen", "rejected", "chosen_score", "rejected_score")
 
 
-def encode_pairs(codec: Codec, rows: Sequence[tuple[int, Row]], config: Config) -> Pairs:
+def encode_pairs(encoder: TextEncoder, rows: Sequence[tuple[int, Row]], config: Config) -> Pairs:
     """Pairs of the rows. One whose answers do not differ, or no longer do after the cut, is skipped and counted."""
     pairs, counts = [], Counter(skipped=0, truncated=0)
     for index, row in rows:
-        whole = _encoded(codec, row, config, index)
-        ids = _fitted(codec, whole, config)
+        whole = _encoded(encoder, row, config, index)
+        ids = _fitted(encoder, whole, config)
         counts["truncated"] += ids != whole
         if ids[1] == ids[2] or not all(ids):
             counts["skipped"] += 1
         else:
-            pairs.append(_pair(codec, row, ids))
+            pairs.append(_pair(encoder, row, ids))
     return Pairs(pairs, Verdicts(counts=dict(counts)))

@@ -38,10 +38,10 @@ def _column(row: Row, name: str, index: int) -> list[int] | None:
     return [int(token) for token, keep in zip(ids, real, strict=True) if keep]
 
 
-def _labelled(ids: list[int], labels: list[int], two_part: bool, index: int) -> tuple[list[int], list[int]]:
+def _labelled(ids: list[int], labels: list[int], is_encoder_decoder: bool, index: int) -> tuple[list[int], list[int]]:
     """What comes before the answer, and the answer."""
     marked = [place for place, label in enumerate(labels) if label != -100]
-    if two_part:
+    if is_encoder_decoder:
         return [], [labels[place] for place in marked]
     if len(ids) != len(labels) or not marked or marked[-1] - marked[0] >= len(marked):
         raise DataError(
@@ -50,7 +50,7 @@ def _labelled(ids: list[int], labels: list[int], two_part: bool, index: int) -> 
     return ids[: marked[0]], ids[marked[0] : marked[-1] + 1]
 
 
-def given_ids(row: Row, index: int, two_part: bool = False) -> Encoded | None:
+def given_ids(row: Row, index: int, is_encoder_decoder: bool = False) -> Encoded | None:
     """The ids that a row brings, if it brings any."""
     suffix = "ids" if is_missing(row.get("chosen_input_ids")) else "input_ids"
     prompt, chosen, rejected = (_column(row, f"{part}_{suffix}", index) for part in ("prompt", "chosen", "rejected"))
@@ -58,14 +58,14 @@ def given_ids(row: Row, index: int, two_part: bool = False) -> Encoded | None:
         return None
     labels = [_column(row, f"{part}_labels", index) for part in ("chosen", "rejected")]
     if labels[0] is not None and labels[1] is not None:
-        start, chosen = _labelled(chosen, labels[0], two_part, index)
-        other_start, rejected = _labelled(rejected, labels[1], two_part, index)
+        start, chosen = _labelled(chosen, labels[0], is_encoder_decoder, index)
+        other_start, rejected = _labelled(rejected, labels[1], is_encoder_decoder, index)
         if start != other_start:
             raise DataError(
                 f"Row {index}: chosen and rejected have different prompts. A pair shares one; encode it again."
             )
         prompt = start or prompt
-    elif prompt is None and not two_part:
+    elif prompt is None and not is_encoder_decoder:
         shared = common_start(chosen[:-1], rejected[:-1])
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
     if not prompt:

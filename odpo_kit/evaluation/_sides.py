@@ -21,12 +21,12 @@ from ..models._logps import all_logps, exact_kl
 from ..records._results import Answer, Comparison, Evaluation
 from ..records._samples import Completion, Prompt, Samples
 from ..records._scores import Tokens
-from ..sampling._sampler import Writer
+from ..sampling._sampler import CompletionGenerator
 
 # %% ../../nbs/evaluation/sides.ipynb #5f856504
 @dataclass(frozen=True)
 class Sides:
-    writer: Writer
+    writer: CompletionGenerator
     policy: Model
     reference: Model
     ours: Samples
@@ -42,7 +42,7 @@ class Sides:
         ids = [prompt.ids for prompt, _ in rows], [completion.ids for _, completion in rows]
         ours, theirs = (all_logps(model, *ids, self.writer.compute) for model in (self.policy, self.reference))
         return [
-            Tokens(c.ids, pieces(self.writer.codec, p, c.ids), logps.tolist(), ref_logps.tolist())
+            Tokens(c.ids, pieces(self.writer.encoder, p, c.ids), logps.tolist(), ref_logps.tolist())
             for (p, c), logps, ref_logps in zip(rows, ours, theirs, strict=True)
         ]
 

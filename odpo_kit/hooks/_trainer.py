@@ -20,7 +20,7 @@ from ..errors import ConfigError
 from ._callback import Callback
 from ._state import read_state, write_state
 from ._trainer_run import TrainerRun, unpatched
-from ..models._copies import Stamp, frozen_copy, trained
+from ..models._copies import WeightsVersion, frozen_copy, trained
 from ..models._saving import staging
 from ..models._shards import whole
 
@@ -44,7 +44,7 @@ class _Keeper:
         self.run = run
         held = [run.ref_model, *(callback._ref_model for callback in callbacks)]
         models = {id(model): model for model in held if model is not None}
-        self.references = {f"reference-{n}": (model, Stamp(model)) for n, model in enumerate(models.values())}
+        self.references = {f"reference-{n}": (model, WeightsVersion(model)) for n, model in enumerate(models.values())}
 
     def write(self, checkpoint: Path, name: str, state: object) -> None:
         if self.run.is_main_process:

@@ -20,13 +20,13 @@ from ..data._encoding import encode_prompts
 from ..data._feed import all_rows
 from ..errors import StateError, _warn
 from ._trackers import send_to_comet, wandb_table
-from ..models._copies import Stamp, frozen_copy
+from ..models._compute import Compute, device_of
+from ..models._copies import WeightsVersion, frozen_copy
 from ..models._loading import Model, load_tokenizer
 from ..models._processes import Processes
 from ..models._shards import shallow_tree
-from ..models._twin import Compute, device_of
 from ..records._samples import Samples
-from ..sampling._sampler import Writer, codec_of, looking_places
+from ..sampling._sampler import CompletionGenerator, evaluation_seed_keys, text_encoder_of
 
 # %% ../../nbs/hooks/trainer_run.ipynb #a2a924a2
 def unpatched(model: Model) -> Model:
@@ -47,7 +47,7 @@ class TrainerRun:
         self._evaluation: dict[str, float] | None = None  # the Trainer's own dict, while on_evaluate runs
         self._logging = False
         self._saved: tuple[int, Path] | None = None  # the step whose weights it holds, and the checkpoint
-        self._drawn: dict[str, tuple[Stamp, Samples]] = {}
+        self._drawn: dict[str, tuple[WeightsVersion, Samples]] = {}
 
     @property
     def model(self) -> nn.Module:
@@ -139,17 +139,17 @@ class TrainerRun:
             return self._sample(self.model, rows, options)
         model, key = self._reference(), repr((rows, options))
         if key not in self._drawn or not self._drawn[key][0].matches(model):
-            self._drawn[key] = Stamp(model), self._sample(model, rows, options)
+            self._drawn[key] = WeightsVersion(model), self._sample(model, rows, options)
         return self._drawn[key][1]
 
     def _sample(self, model: nn.Module, rows: Sequence[Any], options: Mapping[str, Any]) -> Samples:
-        args, codec = self._trainer.args, codec_of(self.model, load_tokenizer(self.model, self.tokenizer))
+        args, encoder = self._trainer.args, text_encoder_of(self.model, load_tokenizer(self.model, self.tokenizer))
         config = _changed(Config(num_generations=1, seed=args.seed, max_length=10**8), options, _LOOKING)
-        prompts, notice = encode_prompts(codec, all_rows(rows), looking_places(len(rows)), config)
+        prompts, notice = encode_prompts(encoder, all_rows(rows), evaluation_seed_keys(len(rows)), config)
         if notice:
             _warn(notice)
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else Compute.of(self.model).dtype
-        writer = Writer(codec, Compute(dtype), Processes.join(device_of(self.model)))
+        writer = CompletionGenerator(encoder, Compute(dtype), Processes.join(device_of(self.model)))
         return writer.samples(unpatched(model), prompts, config)
 
     def _log_table(self, name: str, frame: pd.DataFrame) -> None:

@@ -48,7 +48,7 @@ def _by_scores(
         own, start = slice(start, start + len(group)), start + len(group)
         fines = [0 if completion.finished else config.missing_eos_penalty or 0 for completion in group]
         scores = [None if score is None else score - fine for score, fine in zip(totals[own], fines, strict=True)]
-        result = _extremes(scores, group, hashed(config.seed, prompt.place))
+        result = _extremes(scores, group, hashed(config.seed, prompt.seed_key))
         outcomes.append(_Outcome(result, scores, {name: values[own] for name, values in parts.items()}))
     return outcomes
 

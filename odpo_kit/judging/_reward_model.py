@@ -18,6 +18,7 @@ from torch.nn import Module
 from transformers import AutoModelForSequenceClassification
 
 from ..errors import JudgeError, ModelError, _suggest
+from ..models._compute import Compute, compute_view, device_of
 from ..models._hardware import pick_device
 from odpo_kit.models._loading import (
     Model,
@@ -29,7 +30,6 @@ from odpo_kit.models._loading import (
     loading,
     source_name,
 )
-from ..models._twin import Compute, device_of, twin
 from ..records._text import Messages, as_text
 
 # %% ../../nbs/judging/reward_model.ipynb #171add84
@@ -73,7 +73,7 @@ def _encode(
 def _logits(model: Model, rows: Sequence[dict[str, list[int]]]) -> Tensor:
     device = device_of(model)
     compute = Compute(torch.float32) if device.type == "cpu" else Compute.of(model)
-    runner, width = twin(model, compute), max(len(row["input_ids"]) for row in rows)
+    runner, width = compute_view(model, compute), max(len(row["input_ids"]) for row in rows)
     if getattr(runner.config, "pad_token_id", None) is None:
         used = {token for row in rows for token in row["input_ids"]}
         runner.config.pad_token_id = min(set(range(len(used) + 1)) - used)

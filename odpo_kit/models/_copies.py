@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['trained', 'copy_with', 'frozen_copy', 'trainable_copy', 'has_adapter', 'unwrapped', 'merged_copy', 'with_weights',
-           'replace_parameters', 'Stamp', 'fingerprint']
+           'replace_parameters', 'WeightsVersion', 'fingerprint']
 
 # %% ../../nbs/models/copies.ipynb #ca817dbb
 import copy
@@ -126,7 +126,7 @@ def replace_parameters(model: Model, weights: Mapping[str, Tensor]) -> None:
             model.get_submodule(owner)._parameters[leaf] = new[id(old)]
 
 # %% ../../nbs/models/copies.ipynb #54244797
-class Stamp:
+class WeightsVersion:
     def __init__(self, model: Model) -> None:
         self._seen = [(weakref.ref(parameter), parameter._version) for parameter in model.parameters()]
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import DataError, ModelError
+from ._compute import Compute, compute_view, device_of, keep_differentiable
 from ._copies import unwrapped
 from ._head import log_softmax, share_gradient, target_logps
 from ._loading import Model, context_length
 from ._shards import gathered, is_sharded
-from ._tree import Tree, TreeAttention, hidden_states, shared_length, tree_serves, tree_twin
-from ._twin import Compute, device_of, keep_differentiable, twin
+from ._tree import Tree, TreeAttention, hidden_states, shared_length, tree_serves, tree_view
 
 # %% ../../nbs/models/logps.ipynb #a65bf22a
 Ids = list[int]
@@ -32,7 +32,7 @@ class _States(NamedTuple):
 
 
 def _tree_states(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids], compute: Compute) -> _States:
-    device, runner = device_of(model), tree_twin(model, compute)
+    device, runner = device_of(model), tree_view(model, compute)
     tree = Tree.of([prompt + completion[:-1] for prompt, completion in zip(prompts, completions, strict=True)])
     share_gradient(head := runner.get_output_embeddings(), runner.get_input_embeddings())
     tokens, positions = torch.tensor([tree.tokens, tree.positions], device=device)
@@ -62,7 +62,9 @@ def decoder_start(model: Model) -> int:
 
 def _plain_states(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids], compute: Compute) -> _States:
     device = device_of(model)
-    runner = model if is_sharded(model) else twin(model, compute)  # sharded weights are fetched by the model's hooks
+    runner = (
+        model if is_sharded(model) else compute_view(model, compute)
+    )  # sharded weights are fetched by the model's hooks
     if model.config.is_encoder_decoder:
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         ids, mask = padded(prompts if runner is model else list(map(list, distinct)), device)

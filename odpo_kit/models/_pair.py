@@ -18,8 +18,9 @@ from torch import Tensor
 
 from ..config import Config
 from ..errors import ModelError, StateError
+from ._compute import Compute
 from odpo_kit.models._copies import (
-    Stamp,
+    WeightsVersion,
     copy_with,
     fingerprint,
     frozen_copy,
@@ -34,7 +35,6 @@ from ._hardware import dtype_name, pick_dtype
 from ._loading import Model, Source, Tokenizer, load_model, load_tokenizer
 from ._policy import make_trainable, widen_trained
 from ._shards import collected, is_sharded, write_into
-from ._twin import Compute
 
 # %% ../../nbs/models/pair.ipynb #1d496021
 Weights = dict[str, Tensor]
@@ -143,14 +143,14 @@ class Models:
         checkpointing = config.gradient_checkpointing or any(
             vars(part).get("gradient_checkpointing") is True for part in model.modules()
         )
-        self.compute = Compute(pick_dtype(config.precision, device), checkpointing, wide=not frozen)
+        self.compute = Compute(pick_dtype(config.precision, device), checkpointing, upcast=not frozen)
         shared = {id(weight) for weight in frozen.values()}
         own = {} if reference is None else own_weights(reference)
         self.first_reference: Weights = {name: w.detach().cpu() for name, w in own.items() if id(w) not in shared}
         self.mark_reference_unmoved()
 
     def mark_reference_unmoved(self) -> None:
-        self._unmoved = None if self.reference is None else Stamp(self.reference)
+        self._unmoved = None if self.reference is None else WeightsVersion(self.reference)
 
     @property
     def reference_has_moved(self) -> bool:
@@ -178,7 +178,7 @@ class Models:
                     write_into(unwrapped(self.reference).get_parameter(name), value)
             elif weights or self.reference_has_moved:
                 replace_parameters(unwrapped(self.reference), values)
-            self._unmoved = None if weights else Stamp(self.reference)
+            self._unmoved = None if weights else WeightsVersion(self.reference)
 
     def starting(self) -> Model:
         """The policy as it was handed over."""

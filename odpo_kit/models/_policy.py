@@ -15,9 +15,9 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import ModelError
+from ._compute import Compute, keep_differentiable
 from ._copies import has_adapter, merged_copy, trained
 from ._loading import Model
-from ._twin import Compute, keep_differentiable
 
 # %% ../../nbs/models/policy.ipynb #c1e954a6
 @contextmanager

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import DataError
-from ._samples import Completion, Prompt, Record, Samples, Ticket, with_columns
+from ._samples import BatchSpan, Completion, Prompt, Record, Samples, with_columns
 from ._text import TextFrame, as_text, counted
 
 # %% ../../nbs/records/pairs.ipynb #14fad849
@@ -47,7 +47,7 @@ class Pairs(Record):
 
     _items: Sequence[Pair]
     _verdicts: Verdicts = field(default_factory=Verdicts)
-    _ticket: Ticket | None = None
+    _ticket: BatchSpan | None = None
     _edits: tuple[str, ...] = ()
 
     def __len__(self) -> int:

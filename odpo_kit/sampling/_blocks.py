@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
+from ..models._compute import device_of
 from ..models._loading import Model
 from ..models._tree import Attend
-from ..models._twin import device_of
 from ._products import FEW_ROWS, Product, few_row_product, whole_matrix
 
 # %% ../../nbs/sampling/blocks.ipynb #2eceadbf
@@ -66,7 +66,7 @@ def _is_plain(layer: Any) -> bool:
 
 
 def shorten_blocks(runner: Model, dtype: torch.dtype) -> set[nn.Module]:
-    """Change the blocks of a `tree_twin` where that is exact, and return those that were changed."""
+    """Change the blocks of a `tree_view` where that is exact, and return those that were changed."""
     changed = set()
     for layer in filter(
         _is_plain, runner.modules() if (dtype, device_of(runner).type) == (torch.float32, "cpu") else ()

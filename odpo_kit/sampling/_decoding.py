@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..models._compute import Compute, device_of
 from ..models._loading import Model
-from ..models._tree import Tree, TreeAttention, hidden_states, shared_length, tree_twin
-from ..models._twin import Compute, device_of
+from ..models._tree import Tree, TreeAttention, hidden_states, shared_length, tree_view
 from ._blocks import shorten_blocks
-from ._drawing import Drawing, Drawn, Request, draw
+from ._drawing import Request, SampledTokens, SamplingParams, draw
 from ._products import prepare_products
 
 # %% ../../nbs/sampling/decoding.ipynb #04aed0db
@@ -66,13 +66,13 @@ class _Cache:
         return [moved.get(row, row) for row in range(len(rows))]
 
 # %% ../../nbs/sampling/decoding.ipynb #8c1b175a
-def _decode(runner: Model, requests: Sequence[Request], drawing: Drawing) -> list[Drawn]:
+def _decode(runner: Model, requests: Sequence[Request], drawing: SamplingParams) -> list[SampledTokens]:
     device, tree = device_of(runner), Tree.of([request.ids for request in requests])
     cache, head = _Cache(tree, drawing.max_new_tokens, device), runner.get_output_embeddings()
     tokens, positions = torch.tensor([tree.tokens, tree.positions], device=device)
     states = hidden_states(runner, tokens, positions, cache.read_prompts)[[path[-1] for path in tree.paths]]
     seeds, lengths = torch.tensor([[request.seed, len(request.ids)] for request in requests], device=device).T
-    results = [Drawn([]) for _ in requests]
+    results = [SampledTokens([]) for _ in requests]
     live = list(results)
     for position in range(drawing.max_new_tokens):
         tokens = draw(head(states), seeds, position, drawing)
@@ -113,9 +113,9 @@ def _parts(requests: Sequence[Request], rows: int, nodes: int) -> Iterator[Seque
 
 
 def decode_tree(
-    model: Model, requests: Sequence[Request], drawing: Drawing, compute: Compute, rows: int
-) -> list[Drawn]:
-    runner, device = tree_twin(model, compute), device_of(model)
+    model: Model, requests: Sequence[Request], drawing: SamplingParams, compute: Compute, rows: int
+) -> list[SampledTokens]:
+    runner, device = tree_view(model, compute), device_of(model)
     prepare_products(runner, compute.dtype, done=shorten_blocks(runner, compute.dtype))
     with compute.autocast(device):
         parts = _parts(requests, rows, nodes=2048 if device.type == "cpu" else 16384)

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..models._compute import LINEAR, device_of, matrix_of
 from ..models._head import centre_of, narrowed
 from ..models._linear import has_wide_vectors, is_large, onednn_linear
 from ..models._loading import Model
-from ..models._twin import LINEAR, device_of, matrix_of
 
 # %% ../../nbs/sampling/products.ipynb #70558a0e
 Product = Callable[[Tensor], Tensor]

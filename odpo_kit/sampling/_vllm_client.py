@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..errors import ConfigError, StateError
-from ._drawing import Drawing, Drawn, Request
+from ._drawing import Request, SampledTokens, SamplingParams
 from ._vllm_requests import GO_ON, checked, request_options
 
 # %% ../../nbs/sampling/vllm_client.ipynb #845e84e6
@@ -70,8 +70,8 @@ class Client:
     def set_label(self, label: str) -> None:
         self.call("/update_weight_version", {"new_version": label}, quick=True)
 
-    def draw(self, requests: Sequence[Request], drawing: Drawing, salt: str) -> list[Drawn]:
-        def one(request: Request) -> Drawn:
+    def draw(self, requests: Sequence[Request], drawing: SamplingParams, salt: str) -> list[SampledTokens]:
+        def one(request: Request) -> SampledTokens:
             wishes = {"cache_salt": salt, "return_token_ids": True, "return_tokens_as_token_ids": True}
             answer = self.call(
                 "/v1/completions", {"prompt": request.ids, **wishes, **request_options(request, drawing)}

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from ..errors import ModelError, _require
-from ..models._copies import Stamp
+from ..models._copies import WeightsVersion
 from ..models._loading import Model
-from ._drawing import Drawing, Drawn, Request
+from ._drawing import Request, SampledTokens, SamplingParams
 from ._engine_weights import plain_config, streaming
 from ._vllm_requests import checked, request_options
 
@@ -98,7 +98,7 @@ FIXED = {
 class Engine:
     def __init__(self) -> None:
         self._llm: Any = None
-        self._stamp: Stamp | None = None
+        self._stamp: WeightsVersion | None = None
         self._salt, self._untied = "", False
         self._gpu = -1  # no GPU
         self._made_group = not dist.is_initialized()
@@ -125,9 +125,9 @@ class Engine:
         with streaming(model, self._untied) as weights, torch.cuda.device(self._gpu):
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self._llm.reset_prefix_cache()
-        self._stamp = Stamp(model)
+        self._stamp = WeightsVersion(model)
 
-    def draw(self, requests: Sequence[Request], drawing: Drawing) -> list[Drawn]:
+    def draw(self, requests: Sequence[Request], drawing: SamplingParams) -> list[SampledTokens]:
         if not requests:
             return []
         prompts = [{"prompt_token_ids": request.ids, "cache_salt": self._salt} for request in requests]

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import ConfigError, StateError
-from ._drawing import Drawing, Drawn, Request
+from ._drawing import Request, SampledTokens, SamplingParams
 
 # %% ../../nbs/sampling/vllm_requests.ipynb #35683aad
 GO_ON = "A session can go on without vLLM after session.set(sampler=TorchSampler())."
 
 
-def request_options(request: Request, drawing: Drawing) -> dict[str, Any]:
+def request_options(request: Request, drawing: SamplingParams) -> dict[str, Any]:
     """Under the names that vLLM's `SamplingParams` and its server have in common."""
     return {
         "seed": request.seed,
@@ -35,7 +35,7 @@ def request_options(request: Request, drawing: Drawing) -> dict[str, Any]:
     }
 
 # %% ../../nbs/sampling/vllm_requests.ipynb #239f52de
-def check_room(requests: Sequence[Request], drawing: Drawing, limit: int) -> None:
+def check_room(requests: Sequence[Request], drawing: SamplingParams, limit: int) -> None:
     needed = max((len(request.ids) for request in requests), default=0) + drawing.max_new_tokens
     if needed > limit:
         raise ConfigError(
@@ -44,10 +44,10 @@ def check_room(requests: Sequence[Request], drawing: Drawing, limit: int) -> Non
         )
 
 
-def checked(ids: Sequence[int], logps: Sequence[float], drawing: Drawing) -> Drawn:
+def checked(ids: Sequence[int], logps: Sequence[float], drawing: SamplingParams) -> SampledTokens:
     if not ids or not (ids[-1] in drawing.stop_ids or len(ids) == drawing.max_new_tokens) or len(logps) != len(ids):
         raise StateError(
             f"vLLM broke off a completion after {len(ids)} of {drawing.max_new_tokens} tokens. "
             f"See that it has no limit or stop tokens of its own, and that nothing aborts its requests. {GO_ON}"
         )
-    return Drawn(list(ids), list(logps))
+    return SampledTokens(list(ids), list(logps))

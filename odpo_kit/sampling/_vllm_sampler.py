@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import ConfigError, OdpoError, StateError, _suggest
+from ..models._compute import Compute
 from ..models._loading import Model, Tokenizer
 from ..models._processes import Processes
-from ..models._twin import Compute
-from ._drawing import Drawing, Drawn, Request
+from ._drawing import Request, SampledTokens, SamplingParams
 from ._engine_weights import check_servable
 from ._sampler import Sampler
 from ._vllm_engine import FIXED, Engine, check_harmless, engine_config, generators_kept, import_vllm
@@ -88,8 +88,8 @@ class VLLMSampler(Sampler):
                 raise ConfigError(f"vLLM has no engine option {name!r}. {_suggest(name, known)}")
 
     def _draw(
-        self, model: Model, requests: Sequence[Request], drawing: Drawing, compute: Compute, processes: Processes
-    ) -> list[Drawn]:
+        self, model: Model, requests: Sequence[Request], drawing: SamplingParams, compute: Compute, processes: Processes
+    ) -> list[SampledTokens]:
         options = {"dtype": str(compute.dtype).removeprefix("torch."), "max_model_len": -1, **self._options}
         with _SLOT.lock, generators_kept():
             engine, _SLOT.user = _SLOT.engine(engine_config(model), options, processes), self

@@ -25,11 +25,11 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from ..errors import ConfigError, ModelError, StateError, StorageError
-from ..models._copies import Stamp
+from ..models._compute import Compute
+from ..models._copies import WeightsVersion
 from ..models._loading import Model, Tokenizer
 from ..models._processes import Processes
-from ..models._twin import Compute
-from ._drawing import Drawing, Drawn, Request
+from ._drawing import Request, SampledTokens, SamplingParams
 from ._engine_weights import Weights, check_servable, plain_config, streaming
 from ._sampler import Sampler
 from ._vllm_client import Client, base_url
@@ -123,7 +123,7 @@ def _save(part: dict[str, Tensor], folder: Path) -> None:
 # %% ../../nbs/sampling/vllm_server.ipynb #080b6872
 class _Sent(NamedTuple):
     label: str
-    stamp: Stamp
+    stamp: WeightsVersion
     served: _Served
     config: dict[str, Any]
 
@@ -152,8 +152,8 @@ class VLLMServerSampler(Sampler):
         processes.on_main(lambda: _inspect(self._client, model))
 
     def _draw(
-        self, model: Model, requests: Sequence[Request], drawing: Drawing, compute: Compute, processes: Processes
-    ) -> list[Drawn]:
+        self, model: Model, requests: Sequence[Request], drawing: SamplingParams, compute: Compute, processes: Processes
+    ) -> list[SampledTokens]:
         def send(served: _Served) -> None:
             with streaming(model, served.untied) as weights:
                 if processes.is_main:
@@ -187,7 +187,7 @@ class VLLMServerSampler(Sampler):
             raise StorageError(
                 f"Cannot write the weights for the vLLM server: {error}. Give a weights_dir with room for the model."
             ) from error
-        self._sent = _Sent(label, Stamp(model), served, plain_config(model).to_dict())
+        self._sent = _Sent(label, WeightsVersion(model), served, plain_config(model).to_dict())
 
     def _load(self, folder: str, label: str) -> None:
         self._client.set_label(label)  # first, so that another run sees from now on that its weights are gone
@@ -203,7 +203,7 @@ class VLLMServerSampler(Sampler):
             raise self._overwritten()
         self._client.call("/reset_prefix_cache", {}, quick=True)
 
-    def _sample(self, requests: Sequence[Request], drawing: Drawing) -> list[Drawn]:
+    def _sample(self, requests: Sequence[Request], drawing: SamplingParams) -> list[SampledTokens]:
         assert self._sent is not None
         check_room(requests, drawing, self._sent.served.longest)
         drawn = self._client.draw(requests, drawing, self._sent.label)

@@ -19,11 +19,11 @@ from ..hooks._callback import Callback
 from ..hooks._trackers import Trackers
 from ..judging._asking import Judge
 from ..judging._rewards import name_of
+from ..models._compute import device_of
 from ..models._copies import trained
 from ..models._hardware import pick_device
 from ..models._loading import Source
 from ..models._processes import Processes
-from ..models._twin import device_of
 from ..records._samples import Record
 from ..records._text import counted
 from ._folder import RunFolder, run_id_of

@@ -123,7 +123,7 @@ def _trees(loop: Loop, state: Snapshot, policy: Model) -> dict[str, object]:
 
 
 def _write_files(folder: Path, loop: Loop, state: Snapshot, policy: Model, around: Surroundings) -> None:
-    write_model(policy, loop.codec.tokenizer, folder, around.card)
+    write_model(policy, loop.encoder.tokenizer, folder, around.card)
     if loop.models.merged_first:  # its base is no published model, so do not let peft guess at one
         file = folder / "adapter_config.json"
         file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": None}, indent=2))
@@ -142,7 +142,7 @@ def _write_files(folder: Path, loop: Loop, state: Snapshot, policy: Model, aroun
         "data": {
             "fingerprint": loop.feed.fingerprint,
             "rows": loop.feed.length,
-            "witness": loop.feed.witness(state._position),
+            "witness": loop.feed.last_row_hash(state._position),
         },
         "config": write_tree(folder, "config", options),
         "model": _model_record(loop, state, policy),

@@ -175,7 +175,7 @@ def export(
         if merge_adapter or loop.models.merged_first or not has_adapter(chosen):
             chosen = merged_copy(chosen)
         card = model_card(loop, urls, adapter=has_adapter(chosen), live=weights is None)
-        return save_model(chosen, loop.codec.tokenizer, path, card)
+        return save_model(chosen, loop.encoder.tokenizer, path, card)
 
     return loop.processes.on_main(write)
 

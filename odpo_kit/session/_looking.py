@@ -19,12 +19,12 @@ from ..data._rows import Row
 from ..errors import ConfigError, DataError, StateError
 from ..evaluation._sides import Sides
 from ..judging._asking import Judge, check_columns, check_judge, needs_person
-from ..models._copies import Stamp, merged_copy, trained, with_weights
+from ..models._copies import WeightsVersion, merged_copy, trained, with_weights
 from ..models._loading import Model
 from ..models._shards import gathered_in, whole
 from ..records._results import Comparison, Evaluation
 from ..records._samples import Prompt, Samples
-from ..sampling._sampler import Writer, looking_places
+from ..sampling._sampler import CompletionGenerator, evaluation_seed_keys
 from ._loop import Loop
 from ._metrics import pair_metrics
 from ._scoring import ReferenceCache
@@ -81,15 +81,15 @@ def _together(results: Mapping[str, Evaluation]) -> Evaluation:
 class Looking:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._stamp: Stamp | None = None
+        self._stamp: WeightsVersion | None = None
         self._kept: dict[str, Samples] = {}
 
-    def _writer(self) -> Writer:
-        return Writer(self._loop.codec, self._loop.models.compute, self._loop.processes)
+    def _writer(self) -> CompletionGenerator:
+        return CompletionGenerator(self._loop.encoder, self._loop.models.compute, self._loop.processes)
 
     def _prepared(self, rows: Rows, options: Mapping[str, Any]) -> tuple[list[Prompt], Config]:
         config = replace(_changed(self._loop.config, options, _LOOKING), num_generations=1)
-        return self._loop.prompts(rows, looking_places(len(rows)), config), config
+        return self._loop.prompts(rows, evaluation_seed_keys(len(rows)), config), config
 
     def _policy(self, weights: Weights | None) -> Model:
         policy = self._loop.models.policy
@@ -100,7 +100,7 @@ class Looking:
     def _reference_samples(self, baseline: Model, prompts: Sequence[Prompt], config: Config) -> Samples:
         reference = self._loop.models.reference
         if reference is not None and not (self._stamp and self._stamp.matches(reference)):
-            self._stamp, self._kept = Stamp(reference), {}
+            self._stamp, self._kept = WeightsVersion(reference), {}
         key = repr([[prompt.ids for prompt in prompts], [getattr(config, name) for name in _LOOKING]])
         samples = self._kept.pop(key, None) or self._writer().samples(baseline, prompts, config)
         self._kept = dict(list(self._kept.items())[-31:]) | {key: samples}

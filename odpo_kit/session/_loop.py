@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..config import Config, _beta_at, _rate_factor
-from ..data._encoding import Codec, encode_prompts
+from ..data._encoding import TextEncoder, encode_prompts
 from ..data._feed import Feed, typed_rows
 from ..data._pairs import encode_pairs
 from ..data._rows import Row
@@ -29,7 +29,7 @@ from ..records._pairs import Pairs
 from ..records._samples import Position, Prompt, Samples
 from ..records._scores import Scores, Step
 from ..records._text import counted
-from ..sampling._sampler import Sampler, Writer, given_places
+from ..sampling._sampler import CompletionGenerator, Sampler, given_seed_keys
 from ._interrupts import HeldInterrupt
 from ._learner import Learner
 from ._log import Log, completion_entries
@@ -46,7 +46,7 @@ class Loop:
     judge: Judge | None
     sampler: Sampler
     feed: Feed
-    codec: Codec
+    encoder: TextEncoder
     models: Models
     learner: Learner
     processes: Processes
@@ -74,7 +74,7 @@ class Loop:
     def prompts(self, rows: Sequence[tuple[int, Row]], places: Sequence[str], config: Config) -> list[Prompt]:
         if "prompt" in self.feed.probed[0][1] and not isinstance(self.feed.probed[0][1]["prompt"], str):
             rows = [(index, _as_chat(row)) for index, row in rows]
-        prompts, notice = encode_prompts(self.codec, rows, places, config)
+        prompts, notice = encode_prompts(self.encoder, rows, places, config)
         if notice:
             self.warn_once("truncated", notice)
         return prompts
@@ -85,8 +85,8 @@ class Loop:
             places = [f"epoch {ticket.start.epoch} row {ticket.start.rows + n}" for n in range(len(rows))]
         else:
             rows, ticket = typed_rows(given), None
-            places = given_places(rows, self.step)
-        writer = Writer(self.codec, self.models.compute, self.processes, self.sampler)
+            places = given_seed_keys(rows, self.step)
+        writer = CompletionGenerator(self.encoder, self.models.compute, self.processes, self.sampler)
         return replace(writer.samples(self.models.policy, self.prompts(rows, places, config), config), _ticket=ticket)
 
     def rank(self, samples: Samples) -> Pairs:
@@ -99,7 +99,7 @@ class Loop:
         return replace(self.encode(rows), _ticket=ticket)
 
     def encode(self, rows: Sequence[tuple[int, Row]]) -> Pairs:
-        pairs = encode_pairs(self.codec, rows, self.config)
+        pairs = encode_pairs(self.encoder, rows, self.config)
         if pairs._verdicts.counts["truncated"]:
             self.warn_once(
                 "truncated", "Some pairs are cut to fit; pairs/truncated counts them. Raise max_length to keep more."
@@ -116,7 +116,7 @@ class Loop:
         models, beta = self.models, _beta_at(self.config, epoch)
         self.cache = self.cache.valid_for(models.reference)
         return Scorer(
-            policy or models.policy, models.reference, self.codec, models.compute, self.config, beta, self.cache
+            policy or models.policy, models.reference, self.encoder, models.compute, self.config, beta, self.cache
         )
 
     def score(self, pairs: Pairs) -> Scores:

@@ -238,7 +238,7 @@ def check_same(stored: Stored, loop: Loop) -> None:
         any(getattr(loop.config, name) != stored.options[name] for name in ("seed", "shuffle")),
     )
     if loop.feed.fingerprint != data["fingerprint"] or (
-        not reshuffled and loop.feed.witness(position) != data["witness"]
+        not reshuffled and loop.feed.last_row_hash(position) != data["witness"]
     ):
         raise DataError(
             f"This is another dataset than the checkpoint's, which had {data['rows'] or 'a stream of'} rows. "

@@ -17,13 +17,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..config import Config
-from ..data._encoding import Codec, pieces
+from ..data._encoding import TextEncoder, pieces
 from ..losses import LossBatch, _needs_reference, _pair_losses
-from ..models._copies import Stamp
+from ..models._compute import Compute
+from ..models._copies import WeightsVersion
 from ..models._loading import Model
 from ..models._logps import batch_logps, check_ids, passes, token_budget
 from ..models._processes import Processes
-from ..models._twin import Compute
 from ..records._pairs import Pair, Pairs
 from ..records._scores import Scored, Scores, Tokens
 from ._learner import Learner
@@ -36,7 +36,7 @@ def _key(pair: Pair) -> str:
 
 class ReferenceCache:
     def __init__(self, reference: Model | None = None, entries: dict[str, bytes] | None = None) -> None:
-        self._stamp = None if reference is None else Stamp(reference)
+        self._stamp = None if reference is None else WeightsVersion(reference)
         self.entries = dict(entries or {})  # float32 log-probs of chosen, then rejected
         self._bytes = sum(map(len, self.entries.values()))
 
@@ -77,7 +77,7 @@ def _loss_batch(pairs: Sequence[Pair], logps: list[Tensor], refs: list[Tensor] |
 class Scorer:
     policy: Model
     reference: Model | None
-    codec: Codec
+    encoder: TextEncoder
     compute: Compute
     config: Config
     beta: float
@@ -99,7 +99,7 @@ class Scorer:
         losses, metrics = _pair_losses(_loss_batch(pairs, logps, refs, self.beta), self.config)
         rows = [(pair.prompt, completion.ids) for pair in pairs for completion in (pair.chosen, pair.rejected)]
         tokens = [
-            Tokens(ids, pieces(self.codec, prompt, ids), logps[n].tolist(), refs[n].tolist() if refs else None)
+            Tokens(ids, pieces(self.encoder, prompt, ids), logps[n].tolist(), refs[n].tolist() if refs else None)
             for n, (prompt, ids) in enumerate(rows)
         ]
         extras = [{name: float(values[n].detach()) for name, values in metrics.items()} for n in range(len(pairs))]

@@ -394,7 +394,7 @@ class Session:
     @property
     def tokenizer(self) -> Tokenizer:
         """The policy's tokenizer."""
-        return self._loop.codec.tokenizer
+        return self._loop.encoder.tokenizer
 
     @property
     def judge(self) -> Judge | None:

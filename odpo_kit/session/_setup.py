@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..config import _LIVE, Config, _changed
-from ..data._encoding import Codec, checked_ids, prompt_room
+from ..data._encoding import TextEncoder, checked_ids, prompt_room
 from ..data._feed import Feed
 from ..data._pairs import encode_pairs
 from ..errors import ConfigError, DataError, ModelError, _warn
@@ -21,14 +21,14 @@ from ..judging._asking import Judge, check_columns, check_judge, needs_person, p
 from ..judging._ranking import check_ranking
 from ..judging._rewards import name_of
 from ..losses import _needs_reference
+from ..models._compute import device_of
 from ..models._copies import has_adapter, unwrapped
 from ..models._hardware import dtype_name, keep_freed_memory, pick_device
 from ..models._loading import Model, Source, Tokenizer, load_model, load_tokenizer
 from ..models._pair import Models, load_reference
 from ..models._processes import Processes
-from ..models._twin import device_of
 from ..records._samples import Prompt
-from ..sampling._sampler import Sampler, TorchSampler, codec_of
+from ..sampling._sampler import Sampler, TorchSampler, text_encoder_of
 from ._learner import MakeOptimizer
 from ._loop import TRAINED_BY, Loop
 from ._scoring import Passes
@@ -50,14 +50,14 @@ def _check_online(judge: Judge, feed: Feed, config: Config, processes: Processes
         )
 
 
-def _check_encoding(codec: Codec, feed: Feed, config: Config, online: bool) -> None:
+def _check_encoding(encoder: TextEncoder, feed: Feed, config: Config, online: bool) -> None:
     if not online:
-        encode_pairs(codec, feed.probed[:1], config)
+        encode_pairs(encoder, feed.probed[:1], config)
         return
-    prompt_room(codec, config)
+    prompt_room(encoder, config)
     for index, row in feed.probed:
         if index == 0 or not row["prompt"]:
-            checked_ids(codec, row["prompt"], config, index)
+            checked_ids(encoder, row["prompt"], config, index)
 
 
 def _check_sampler(sampler: object) -> None:
@@ -109,9 +109,9 @@ def build_loop(
     if judge is not None:
         _check_online(judge, feed, config, processes)
     loaded = load_model(model)
-    codec = codec_of(loaded, _tokenizer(model, loaded, tokenizer))
-    _check_encoding(codec, feed, config, judge is not None)
-    reference = None if ref_model is None else load_reference(ref_model, loaded, codec.tokenizer)
+    encoder = text_encoder_of(loaded, _tokenizer(model, loaded, tokenizer))
+    _check_encoding(encoder, feed, config, judge is not None)
+    reference = None if ref_model is None else load_reference(ref_model, loaded, encoder.tokenizer)
     if TRAINED_BY.pop(unwrapped(loaded), None):
         _warn(
             "Another session has trained this model, and this one goes on from there. For a fresh start, load it again."
@@ -129,13 +129,13 @@ def build_loop(
         keep_reference or _needs_reference(config),
         (model, ref_model),
     )
-    sampler._check(models.policy, codec.tokenizer, processes)
+    sampler._check(models.policy, encoder.tokenizer, processes)
     learner = make_learner(sharding, models, optimizer, config, device, processes)
     _place(judge, device)
     keep_freed_memory(device)
     rate = learner.own_rate if config.learning_rate is None else config.learning_rate
     config = replace(config, learning_rate=rate, precision=dtype_name(models.compute.dtype))
-    return Loop(config, judge, sampler, feed, codec, models, learner, processes, Passes(processes))
+    return Loop(config, judge, sampler, feed, encoder, models, learner, processes, Passes(processes))
 
 # %% ../../nbs/session/setup.ipynb #1f654492
 def _shown(value: object) -> str:
@@ -165,10 +165,10 @@ def checked_edit(
         )
     if judge is not None:
         _check_online(judge, loop.feed, config, loop.processes)
-        prompt_room(loop.codec, config)
+        prompt_room(loop.encoder, config)
     _check_sampler(sampler)
     if sampler is not loop.sampler:
-        sampler._check(loop.models.policy, loop.codec.tokenizer, loop.processes)
+        sampler._check(loop.models.policy, loop.encoder.tokenizer, loop.processes)
     return config, judge, sampler
 
 

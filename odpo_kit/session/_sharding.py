@@ -18,12 +18,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..config import Config
 from ..errors import ConfigError, _require
+from ..models._compute import checkpoint_block
 from ..models._copies import trained, unwrapped
 from ..models._loading import Model
 from ..models._pair import Models
 from ..models._processes import Processes
 from ..models._shards import collected, is_shard, sharded_like
-from ..models._twin import checkpoint_block
 from ._learner import Learner, MakeOptimizer, norm_of
 
 # %% ../../nbs/session/sharding.ipynb #b378e072
@@ -186,8 +186,8 @@ def make_learner(
     if sharding in ("fsdp", "zero3"):
         if getattr(unwrapped(policy), "is_quantized", False):
             raise ConfigError("Quantized weights cannot be sharded. Use sharding='none' or 'zero2'.")
-        dtype = compute.dtype if sharding == "fsdp" else torch.float32 if compute.wide else None
-        if sharding == "zero3" and not compute.wide:
+        dtype = compute.dtype if sharding == "fsdp" else torch.float32 if compute.upcast else None
+        if sharding == "zero3" and not compute.upcast:
             for model in filter(None, (policy, models.reference)):
                 _store_frozen_as(model, compute.dtype)
         if models.reference is not None:

@@ -6,7 +6,7 @@ from odpo_kit.averaging import EMA, sync_reference
 from odpo_kit.errors import DataError
 from odpo_kit.evaluation import win_rate
 from odpo_kit.evaluation._statistics import interval
-from odpo_kit.sampling._sampler import Writer
+from odpo_kit.sampling._sampler import CompletionGenerator
 from tests import tiny
 from tests.judging.test_rewards import Fixed
 
@@ -94,9 +94,9 @@ def test_eval_kl_is_an_unbiased_estimate_of_the_kl_between_the_models():
 
 
 def test_the_references_completions_are_kept_until_it_changes(monkeypatch):
-    session, real, drawn = tiny.session(eval_dataset=tiny.PROMPTS, learning_rate=3e-2), Writer.samples, []
+    session, real, drawn = tiny.session(eval_dataset=tiny.PROMPTS, learning_rate=3e-2), CompletionGenerator.samples, []
     monkeypatch.setattr(
-        Writer,
+        CompletionGenerator,
         "samples",
         lambda self, model, *rest: drawn.append(model is session.ref_model) or real(self, model, *rest),
     )

@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig
 
 from odpo_kit import BEMACallback, RewardModel, Session, SyncRefModelCallback
+from odpo_kit.models._compute import Compute
 from odpo_kit.models._logps import batch_logps
-from odpo_kit.models._twin import Compute
 from tests import tiny
 from tests.judging.test_rewards import classifier
 from tests.models.test_logps import FAST, PLAIN, assert_equals_plain, rows

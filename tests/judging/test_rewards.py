@@ -15,7 +15,7 @@ from tests import tiny
 
 
 def samples(*groups):
-    prompts = [Prompt(f"prompt {n}", [5], {"answer": n}, place=str(n)) for n in range(len(groups))]
+    prompts = [Prompt(f"prompt {n}", [5], {"answer": n}, seed_key=str(n)) for n in range(len(groups))]
     return Samples(prompts, [[Completion(text, list(text.encode()), text.endswith(".")) for text in g] for g in groups])
 
 

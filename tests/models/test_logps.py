@@ -6,8 +6,8 @@ from peft import LoraConfig, get_peft_model
 
 from odpo_kit.errors import DataError
 from odpo_kit.models import _head, _tree, token_logps
+from odpo_kit.models._compute import Compute
 from odpo_kit.models._logps import all_logps, batch_logps, exact_kl, passes
-from odpo_kit.models._twin import Compute
 from tests import tiny
 
 FAST = [(kind, {}) for kind in sorted(_tree._TESTED)] + [("gpt2", {"scale_attn_by_inverse_layer_idx": True})]

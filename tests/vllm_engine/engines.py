@@ -11,10 +11,10 @@ from contextlib import suppress
 import torch
 
 from odpo_kit.errors import StateError
+from odpo_kit.models._compute import Compute
 from odpo_kit.models._processes import Processes
-from odpo_kit.models._twin import Compute
 from odpo_kit.sampling import VLLMSampler
-from odpo_kit.sampling._drawing import Drawing, Request
+from odpo_kit.sampling._drawing import Request, SamplingParams
 from odpo_kit.sampling._vllm_client import Client
 from tests import tiny
 
@@ -76,7 +76,9 @@ class Server:
 
 
 def draw(sampler, model, prompts=PROMPTS, *, seeds=None, processes=None, **options):
-    drawing = Drawing(**(dict(temperature=0.9, top_k=50, top_p=1, max_new_tokens=6, stop_ids=frozenset()) | options))
+    drawing = SamplingParams(
+        **(dict(temperature=0.9, top_k=50, top_p=1, max_new_tokens=6, stop_ids=frozenset()) | options)
+    )
     requests = [Request(ids, seed) for ids, seed in zip(prompts, seeds or range(len(prompts)), strict=True)]
     return sampler._draw(model, requests, drawing, Compute(torch.float32), processes or Processes())
 
