@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SyncRefModelCallback', 'BEMACallback', 'MergeModelCallback']
 
-# %% ../../nbs/callbacks/weights.ipynb #3144d9c1
+# %% ../../nbs/callbacks/weights.ipynb #cf6b89db
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..averaging._ema import BEMA, FRACTION, Schedule, checked_device
+from ..averaging._ema import FRACTION, BEMAState, Schedule, checked_device
 from ..averaging._folders import Reader
 from ..averaging._merge import checked_options, checked_sources, merge
 from ..averaging._methods import NEED_BASE
@@ -53,7 +53,7 @@ class SyncRefModelCallback(Callback):
         if run.global_step % self._every == 0:
             sync_reference(run.model, self._moving(run), self._alpha)
 
-# %% ../../nbs/callbacks/weights.ipynb #a624690f
+# %% ../../nbs/callbacks/weights.ipynb #bf81dedd
 class BEMACallback(Callback):
     """Keeps a bias-corrected moving average of the policy, and saves it in `<output_dir>/bema`."""
 
@@ -70,7 +70,7 @@ class BEMACallback(Callback):
     ) -> None:
         self._schedule = Schedule(update_freq, ema_power, bias_power, lag, multiplier, min_ema_multiplier, update_after)
         self._device = checked_device(device)
-        self._bema: BEMA | None = None
+        self._bema: BEMAState | None = None
         self._written: Written = {}
         self.update_steps: list[int] = []
 
@@ -81,8 +81,8 @@ class BEMACallback(Callback):
         return self._bema.weights()
 
     def on_start(self, run: Run) -> None:
-        self._bema, self.update_steps, self._written = BEMA._blank(self._schedule, self._device), [], {}
-        self._bema._start(run.model, run.global_step)
+        self._bema, self.update_steps, self._written = BEMAState(self._schedule, self._device), [], {}
+        self._bema.start(run.model, run.global_step)
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
         if self._bema is None:  # added to a run that is under way
@@ -102,7 +102,7 @@ class BEMACallback(Callback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.update_steps, self._written = list(state["update_steps"]), {}
-        self._bema = BEMA._blank(self._schedule, self._device) if state["bema"] else None
+        self._bema = BEMAState(self._schedule, self._device) if state["bema"] else None
         if self._bema is not None:
             self._bema.load_state_dict(state["bema"])
 

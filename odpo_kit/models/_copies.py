@@ -125,17 +125,31 @@ def replace_parameters(model: Model, weights: Mapping[str, Tensor]) -> None:
             owner, _, leaf = name.rpartition(".")
             model.get_submodule(owner)._parameters[leaf] = new[id(old)]
 
-# %% ../../nbs/models/copies.ipynb #54244797
+# %% ../../nbs/models/copies.ipynb #161e3fef
 class WeightsVersion:
-    def __init__(self, model: Model) -> None:
-        self._seen = [(weakref.ref(parameter), parameter._version) for parameter in model.parameters()]
+    """Which parameters a model has now, and how often each has been written to. It keeps none of them alive.
+
+    Two are equal if they saw the same parameters, all still alive, at the same versions.
+    With `frozen_only`, it watches only the parameters that do not train.
+    """
+
+    def __init__(self, model: Model, *, frozen_only: bool = False) -> None:
+        self._frozen_only = frozen_only
+        watched = [weight for weight in model.parameters() if not (frozen_only and weight.requires_grad)]
+        self._parameters = [weakref.ref(weight) for weight in watched]
+        self._versions = [weight._version for weight in watched]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, WeightsVersion):
+            return NotImplemented
+        if self._versions != other._versions:
+            return False
+        pairs = zip(self._parameters, other._parameters, strict=True)
+        return all(ours() is not None and ours() is theirs() for ours, theirs in pairs)
 
     def matches(self, model: Model) -> bool:
-        now = list(model.parameters())
-        return len(now) == len(self._seen) and all(
-            version == parameter._version and seen() is parameter
-            for (seen, version), parameter in zip(self._seen, now, strict=True)
-        )
+        """Whether `model` has the watched parameters still, with no write since."""
+        return self == WeightsVersion(model, frozen_only=self._frozen_only)
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:

@@ -6,22 +6,32 @@
 __all__ = ['Model', 'Tokenizer', 'Source', 'no_progress_bars', 'loading', 'source_name', 'load_whole', 'load_model',
            'load_tokenizer', 'context_length', 'stop_ids']
 
-# %% ../../nbs/models/loading.ipynb #7d9bf947
+# %% ../../nbs/models/loading.ipynb #3f3e00e0
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import torch
 from torch.nn import Module
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import find_adapter_config_file, logging
 
 from ..errors import ModelError, OdpoError
 
-# %% ../../nbs/models/loading.ipynb #e85a7bff
-Model: TypeAlias = Any  # a transformers model, perhaps inside a PeftModel
-Tokenizer: TypeAlias = Any
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+# %% ../../nbs/models/loading.ipynb #9ad2288e
+Model: TypeAlias = Union[PreTrainedModel, "PeftModel"]
+Tokenizer: TypeAlias = PreTrainedTokenizerBase
 Source: TypeAlias = str | os.PathLike[str] | Module
 
 
