@@ -18,7 +18,7 @@ from .errors import OdpoError, StorageError
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../nbs/cli.ipynb #15cf391d
+# %% ../nbs/cli.ipynb #c4348547
 def _before_and_after(m: "pd.Series[float]", table: "pd.DataFrame") -> str:
     lines = []
     for row in table.head(5).to_dict("records"):
@@ -45,7 +45,7 @@ def _demo(steps: int, out: Path | None) -> None:
     session = recipes.sentiment(eval_steps=steps, output_dir=str(out), save_steps=None)
     print(f"Training for {steps} steps of Online DPO; the last one ends with an evaluation.", flush=True)
     session.run(steps)
-    table = session._log.evaluations()
+    table = session.monitor.log.evaluations()
     print(f"\n{_before_and_after(session.history.iloc[-1], table)}\n", flush=True)
     print(f"Model:  {session.save_pretrained(out / 'model')}\nReport: {session.report(out / 'report.html')}")
     print(f"To go on from here: Session.load({str(out)!r})")

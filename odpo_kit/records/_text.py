@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Messages', 'STYLE', 'TOKEN_LEGEND', 'as_text', 'counted', 'escape', 'Html', 'table', 'token_view', 'TextFrame']
 
-# %% ../../nbs/records/text.ipynb #a2df3949
+# %% ../../nbs/records/text.ipynb #8e39f6ac
 import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.resources import files
 from typing import Any
 
 import pandas as pd
@@ -34,15 +35,9 @@ def escape(text: object) -> str:
     """HTML that shows exactly `text`, even on a page that typesets mathematics."""
     return html.escape(str(text)).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
 
-# %% ../../nbs/records/text.ipynb #6d829ee4
-STYLE = """<style>
-table.odpo {border-collapse: collapse; width: 100%; table-layout: auto; color: inherit; font-size: 13px}
-table.odpo caption {caption-side: top; text-align: left; padding: 4px 8px; color: inherit; opacity: .75}
-table.odpo th, table.odpo td {text-align: left; vertical-align: top; padding: 5px 8px; line-height: 1.5;
-  border-bottom: 1px solid rgba(128,128,128,.3); white-space: pre-wrap; overflow-wrap: break-word; max-width: 34em}
-table.odpo tr:nth-child(n) {background: none}
-table.odpo td.number {white-space: nowrap; font-variant-numeric: tabular-nums}
-</style>"""
+# %% ../../nbs/records/text.ipynb #6ea12d01
+_CSS = files("odpo_kit").joinpath("records/static/table.css").read_text(encoding="utf-8")
+STYLE = f"<style>\n{_CSS}</style>"
 
 
 class Html(str):
@@ -70,7 +65,7 @@ def table(rows: Iterable[Mapping[str, object]], caption: str = "") -> Html:
         f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
     )
 
-# %% ../../nbs/records/text.ipynb #3db2db1c
+# %% ../../nbs/records/text.ipynb #a0a51f95
 TOKEN_LEGEND = "Blue: likelier under the policy than the reference. Orange, underlined: less likely. Hover for both."
 
 
@@ -84,9 +79,27 @@ def _token(piece: str, logp: float, ref_logp: float) -> str:
     return f'<span class="odpo-token" style="{style}" title="{hover}">{escape(piece)}</span>'
 
 
-def token_view(pieces: Sequence[str], logps: Sequence[float], ref_logps: Sequence[float] | None) -> Html:
-    """A completion with each token shaded by how far the policy has moved on it; unshaded with no reference."""
-    spans = map(escape, pieces) if ref_logps is None else map(_token, pieces, logps, ref_logps)
+def _masked_token(piece: str) -> str:
+    return (
+        f'<span class="odpo-token odpo-masked" style="opacity:.5" title="read, not trained on">{escape(piece)}</span>'
+    )
+
+
+def token_view(
+    pieces: Sequence[str], logps: Sequence[float], ref_logps: Sequence[float] | None, mask: Sequence[bool] | None = None
+) -> Html:
+    """A completion with each token shaded by how far the policy has moved on it; unshaded with no reference.
+
+    A token whose `mask` is False is dimmed.
+    """
+    spans = []
+    for index, piece in enumerate(pieces):
+        if mask is not None and not mask[index]:
+            spans.append(_masked_token(piece))
+        elif ref_logps is None:
+            spans.append(escape(piece))
+        else:
+            spans.append(_token(piece, logps[index], ref_logps[index]))
     view = Html("".join(spans))
     view.plain = "".join(pieces)
     return view

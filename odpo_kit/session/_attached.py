@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Attached']
 
-# %% ../../nbs/session/attached.ipynb #67ca12c0
+# %% ../../nbs/session/attached.ipynb #806e9df3
 import os
 import threading
 import time
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import pandas as pd
 
@@ -19,6 +20,7 @@ from .. import errors
 from ..config import Config, _plain
 from ..data._feed import typed_rows
 from ..errors import ConfigError, StateError, StorageError
+from ..hooks._monitor import Monitor
 from ..records._results import Answer, Comparison
 from ..records._samples import Prompt
 from ..records._scores import Tokens
@@ -58,7 +60,7 @@ class _Follower:
                     self._log.add(name, list(entries))
         return self._log
 
-# %% ../../nbs/session/attached.ipynb #a69bacaa
+# %% ../../nbs/session/attached.ipynb #15485bad
 def _check_alive(status: str) -> None:
     if status not in ALIVE:
         raise StateError(f"The run is not listening: its status is {status!r}. Go on with it by Session.load.")
@@ -66,8 +68,6 @@ def _check_alive(status: str) -> None:
 
 class Attached:
     """A run in other processes, or one that has ended. As the last line of a cell it shows its dashboard."""
-
-    _is_remote, _closed = True, False
 
     def __init__(self, output_dir: str | os.PathLike[str]) -> None:
         self._folder = Path(output_dir).expanduser().resolve()
@@ -80,6 +80,12 @@ class Attached:
     @property
     def _log(self) -> Log:
         return self._follower.log()
+
+    @property
+    def monitor(self) -> Monitor:
+        """What panels read."""
+        facts = {"log": self._log, "label": self._label, "closed": False, "remote": True}
+        return cast(Monitor, SimpleNamespace(**facts, progress=self._progress, held_out=self._held_out))
 
     @property
     def status(self) -> str:

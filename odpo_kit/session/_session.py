@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Kind', 'Location', 'Weights', 'Session']
 
-# %% ../../nbs/session/session.ipynb #cfc5d1a2
+# %% ../../nbs/session/session.ipynb #bcd511a2
 import asyncio
 import gc
 import os
@@ -13,7 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from types import SimpleNamespace
+from typing import Any, Self, TypeVar, cast
 
 import pandas as pd
 from torch import Tensor
@@ -23,6 +24,7 @@ from ..data._feed import all_rows
 from ..data._rows import Row
 from ..errors import _LISTENER, ConfigError, StateError, _warn
 from ..hooks._callback import Callback
+from ..hooks._monitor import Monitor
 from ..judging._asking import Judge, Waiting, needs_person
 from ..models._hardware import release_freed_memory
 from ..models._loading import Model, Source, Tokenizer
@@ -44,7 +46,7 @@ from ._runner import Runner
 from ._setup import apply_edit, checked_edit
 from ._state import Snapshot, detached, live_state
 
-# %% ../../nbs/session/session.ipynb #16c672ad
+# %% ../../nbs/session/session.ipynb #4ba608f0
 Kind = TypeVar("Kind")
 Location = str | os.PathLike[str]
 Weights = Mapping[str, Tensor]
@@ -451,6 +453,13 @@ class Session:
         return next(reversed(self.checkpoints), None)
 
     # What widgets use.
+
+    @property
+    def monitor(self) -> Monitor:
+        """What panels read and press."""
+        facts = {"log": self._log, "label": self._label, "closed": self._closed, "remote": False}
+        calls = {"progress": self._progress, "held_out": self._held_out, "step_once": self._step_once, "mix": self._mix}
+        return cast(Monitor, SimpleNamespace(**facts, **calls))
 
     @property
     def _closed(self) -> bool:

@@ -22,7 +22,7 @@ from ._part import Page, Part, View, Watched, failure, is_remote
 from ._script import MODULE, packed_plotly
 from ._style import CSS
 
-# %% ../../nbs/widgets/board.ipynb #dbe48d47
+# %% ../../nbs/widgets/board.ipynb #774ed43c
 class _Slot:
     def __init__(self, make: Callable[[], Part]) -> None:
         self.make, self.part, self.lock = make, make(), threading.RLock()
@@ -32,7 +32,7 @@ class _Slot:
     def redrawn(self, view: View, force: bool) -> dict[str, object] | None:
         """The part's new content, or None if it can stay as it is."""
         part, began = self.part, time.thread_time()
-        status = [(session.status, session._closed) for session in view.sessions]
+        status = [(session.status, session.monitor.closed) for session in view.sessions]
         urgent, stamp = (part.turn, status), part.stamp(view)
         calm = not force and self._seen and self._seen[0] == urgent
         if calm and (time.monotonic() < self._rest_until or self._seen == (urgent, stamp)):
@@ -60,7 +60,7 @@ def _frame(stacked: Sequence[Part], tabbed: Sequence[Part]) -> Html:
     bar = tag("div.odpo-tabs", *tabs, role="tablist") if tabs else None
     return join([*map(section, stacked), bar, *(section(part, i > 0) for i, part in enumerate(tabbed))])
 
-# %% ../../nbs/widgets/board.ipynb #02ddfca7
+# %% ../../nbs/widgets/board.ipynb #0057571e
 Makers = Sequence[Callable[[], Part]]
 
 
@@ -109,7 +109,7 @@ class Board(anywidget.AnyWidget):  # type: ignore[misc]
             setattr(self, name, getattr(self, name) | {"html": gone + getattr(self, name)["html"].removeprefix(gone)})
         if view is None or self.comm is None or self._unseen:
             return False
-        alive = not all(session._closed for session in view.sessions)
+        alive = not all(session.monitor.closed for session in view.sessions)
         busy = any(slot.part.doing() for slot in self._slots.values())
         for slot in self._slots.values():
             self._redraw(slot, view, force)
@@ -138,7 +138,7 @@ class Board(anywidget.AnyWidget):  # type: ignore[misc]
                 self._redraw(slot, view, force=True)
         _CLOCK.watch(self)
 
-# %% ../../nbs/widgets/board.ipynb #d0f5f5d3
+# %% ../../nbs/widgets/board.ipynb #9d208540
 class _Clock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -162,7 +162,7 @@ class _Clock:
             boards = dict(self._boards)
         finished = [board for board in boards if not _refreshed(board)]
         with self._lock:
-            self.newest = [session for session in self.newest if not session._closed]
+            self.newest = [session for session in self.newest if not session.monitor.closed]
             for board in finished:
                 if self._boards[board] == boards[board]:
                     del self._boards[board]
@@ -182,14 +182,14 @@ def _refreshed(board: Board) -> bool:
 
 _CLOCK = _Clock()
 
-# %% ../../nbs/widgets/board.ipynb #ddf7f4e2
+# %% ../../nbs/widgets/board.ipynb #24a4997e
 _OPEN: "weakref.WeakValueDictionary[Hashable, Board]" = weakref.WeakValueDictionary()
 _Session = TypeVar("_Session", bound=Watched)
 
 
 def board(sessions: Sequence[_Session], stacked: Makers, tabbed: Makers = ()) -> Board:
     for session in sessions:
-        if not hasattr(session, "_log"):
+        if not hasattr(session, "monitor"):
             raise ConfigError(
                 f"A panel takes sessions, one per argument; got {type(session).__name__}. For a history, use plots."
             )

@@ -18,7 +18,7 @@ from ..records._text import Html
 from ._markup import button, hint, join, number, tag
 from ._part import Figure, Log, Page, View
 
-# %% ../../nbs/widgets/charts.ipynb #e5eddcd0
+# %% ../../nbs/widgets/charts.ipynb #222bc8a0
 @dataclass(frozen=True)
 class Chart:
     title: str
@@ -42,7 +42,7 @@ _TRADE = Chart("Reward against KL", "objective/scores", x="objective/kl")
 
 
 def names_in(view: View) -> list[str]:
-    return list(dict.fromkeys(name for session in view.sessions for name in session._log.names()))
+    return list(dict.fromkeys(name for session in view.sessions for name in session.monitor.log.names()))
 
 
 def _held_out(names: Sequence[str], marker: str) -> list[tuple[str, str]]:
@@ -132,13 +132,13 @@ def framed(key: str, title: str, *beside: object) -> Html:
     head = tag("div.odpo-chart-head", tag("span", title, title=title), tag("span.odpo-gap"), *beside)
     return tag("div.odpo-chart", head, tag("div.odpo-plot", data_plot=key, role="img", aria_label=title))
 
-# %% ../../nbs/widgets/charts.ipynb #0dd0bd95
+# %% ../../nbs/widgets/charts.ipynb #3d27d246
 def _beside(chart: Chart, view: View) -> Html | None:
     if chart.second:
         colours = [f"color:{Pen('', i).colour}" if len(view.sessions) == 1 else None for i in (0, 1)]
         keys = zip(("—", "┄"), colours, chart.key, strict=True)
         return join(tag("span", tag("b", dash, style=colour), hint(word)) for dash, colour, word in keys)
-    _, y, low, high = _columns(view.session._log, [chart.y, f"{chart.y}_low", f"{chart.y}_high"], 0)
+    _, y, low, high = _columns(view.session.monitor.log, [chart.y, f"{chart.y}_low", f"{chart.y}_high"], 0)
     if chart.x != "step" or len(view.sessions) > 1 or not np.isfinite(y).any():
         return None
     last = np.flatnonzero(~np.isnan(y))[-1]
@@ -148,8 +148,8 @@ def _beside(chart: Chart, view: View) -> Html | None:
 
 
 def grid(view: View, charts: Iterable[Chart], lens: Lens, tall: bool = False) -> Page:
-    logs = [session._log for session in view.sessions]
-    pens = [Pen(name, i) for i, name in enumerate(distinct([session._label for session in view.sessions]))]
+    logs = [session.monitor.log for session in view.sessions]
+    pens = [Pen(name, i) for i, name in enumerate(distinct([session.monitor.label for session in view.sessions]))]
     since = max(session.global_step for session in view.sessions) - lens.last + 1 if lens.last else 0
     edits = [trace for log, pen in zip(logs, pens, strict=True) for trace in _edits(log, pen, since)]
     figures, frames = {}, []

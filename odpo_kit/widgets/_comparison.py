@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['side_by_side', 'Asking', 'step_span', 'Comparing', 'comparison']
 
-# %% ../../nbs/widgets/comparison.ipynb #7b235af9
+# %% ../../nbs/widgets/comparison.ipynb #eb57cf69
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import DataError
 from ..records import Comparison
+from ..records._results import compared
 from ..records._text import Html, as_text
 from ._board import Board, board
 from ._markup import LEGEND, button, card, duel, empty, hint, join, prompt_box, row, tag
 from ._part import Page, Part, View, Watched
 
-# %% ../../nbs/widgets/comparison.ipynb #fa1cf1cd
+# %% ../../nbs/widgets/comparison.ipynb #67dc2e4c
 def side_by_side(comparison: Comparison, aside: str = "", ours: str = "policy") -> Html:
-    rows = zip(comparison._prompts, comparison._reference, comparison._policy, strict=True)
     return join(
         duel(
             as_text(prompt.content),
@@ -28,10 +28,10 @@ def side_by_side(comparison: Comparison, aside: str = "", ours: str = "policy") 
             ],
             aside,
         )
-        for prompt, reference, policy in rows
+        for prompt, policy, reference in compared(comparison)
     )
 
-# %% ../../nbs/widgets/comparison.ipynb #67c4df50
+# %% ../../nbs/widgets/comparison.ipynb #d89cea03
 class Asking(Part):
     """A part with a prompt box, and arrows that step through the held-out rows."""
 
@@ -42,7 +42,7 @@ class Asking(Part):
         self._shown: Html | None = None
 
     def _rows(self, session: Watched) -> Sequence[Mapping[str, Any]]:
-        return [] if session._closed else session._held_out()
+        return [] if session.monitor.closed else session.monitor.held_out()
 
     def _prompt(self, session: Watched) -> str | Mapping[str, Any]:
         rows = self._rows(session)
@@ -60,7 +60,7 @@ class Asking(Part):
             button("›", "move", 1, aria_label="Next held-out prompt"),
         ]
         box = prompt_box(prompt if isinstance(prompt, str) else as_text(prompt["prompt"]))
-        return row(box, button(verb, "ask", kind="main", on=not session._closed), *arrows * bool(count))
+        return row(box, button(verb, "ask", kind="main", on=not session.monitor.closed), *arrows * bool(count))
 
     def _ask(self, session: Watched, prompt: str | Mapping[str, Any]) -> None:
         raise NotImplementedError
@@ -78,7 +78,7 @@ class Asking(Part):
         self.on_ask(view, "")
 
     def on_open(self, view: View, value: str) -> None:
-        if self._shown is None and not self.doing() and self._prompt(view.session) and not view.session._closed:
+        if self._shown is None and not self.doing() and self._prompt(view.session) and not view.session.monitor.closed:
             self.on_ask(view, "")
 
 # %% ../../nbs/widgets/comparison.ipynb #652619ef

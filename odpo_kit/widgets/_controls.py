@@ -32,18 +32,18 @@ def duration(seconds: float) -> str:
         return f"{seconds:.0f} s"
     return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60} min"
 
-# %% ../../nbs/widgets/controls.ipynb #fd065311
+# %% ../../nbs/widgets/controls.ipynb #7a9cbefa
 _ACTIVE = ("running", "waiting")
 _MARKERS = "●■◆▲✕▼✚★"
 
 
 def status_of(session: Watched) -> str:
-    return "closed" if session._closed else session.status
+    return "closed" if session.monitor.closed else session.status
 
 
 def _progress(session: Watched) -> tuple[Html, Html]:
-    first, last = session._progress() or (0, None)
-    step, pace, notes = session.global_step, seconds_per_step(session._log), []
+    first, last = session.monitor.progress() or (0, None)
+    step, pace, notes = session.global_step, seconds_per_step(session.monitor.log), []
     if pace:
         notes.append(f"{pace:.3g} s per step")
     if pace and last and session.status == "running":
@@ -54,7 +54,7 @@ def _progress(session: Watched) -> tuple[Html, Html]:
 
 
 def run_names(view: View) -> list[Html]:
-    names = distinct([session._label for session in view.sessions])
+    names = distinct([session.monitor.label for session in view.sessions])
     keys = [tag("span", _MARKERS[i % len(_MARKERS)], style=f"color:{Pen('', i).colour}") for i in range(len(names))]
     return [join([key, " ", name]) for key, name in zip(keys, names, strict=True)]
 
@@ -66,7 +66,7 @@ def picker(view: View) -> Html | None:
     ]
     return row(*choices) if len(choices) > 1 else None
 
-# %% ../../nbs/widgets/controls.ipynb #8bae4cc0
+# %% ../../nbs/widgets/controls.ipynb #0f4d6202
 _OPTIONS = {"beta": "β", "learning_rate": "Learning rate", "temperature": "Temperature"}
 
 
@@ -82,7 +82,7 @@ class Controls(Part):
 
     def stamp(self, view: View) -> object:
         session = view.session
-        return session._log.version, session.global_step, session._progress(), session.config
+        return session.monitor.log.version, session.global_step, session.monitor.progress(), session.config
 
     def _status(self, session: Watched) -> Html:
         status = status_of(session)
@@ -138,7 +138,7 @@ class Controls(Part):
         session.start(min(self._steps, left) if left > 0 else self._steps)
 
     def on_step(self, view: View, value: str) -> None:
-        cast(Local, view.session)._step_once()
+        cast(Local, view.session).monitor.step_once()
 
     def on_pause(self, view: View, value: str) -> None:
         view.session.pause(wait=False)

@@ -15,7 +15,7 @@ from ._controls import run_names
 from ._markup import empty, field, hint, join, menu, row, tag
 from ._part import Page, Part, View, Watched, to_number
 
-# %% ../../nbs/widgets/curves.ipynb #c992317d
+# %% ../../nbs/widgets/curves.ipynb #8fe4fa92
 _WINDOWS = {"": "all steps", "1000": "last 1,000", "100": "last 100"}
 
 
@@ -27,7 +27,7 @@ class _Smoothed(Part):
         self._lens = Lens()
 
     def stamp(self, view: View) -> object:
-        return [session._log.version for session in view.sessions]
+        return [session.monitor.log.version for session in view.sessions]
 
     def _tools(self, view: View, *more: object) -> Html:
         smoothing = field("Smoothing", "smooth", self._lens.smoothing, type="range", min=0, max=0.99, step=0.01)

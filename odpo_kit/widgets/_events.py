@@ -14,7 +14,7 @@ from ._board import Board, board
 from ._markup import button, empty, hint, join, tag
 from ._part import Log, Page, Part, View, Watched
 
-# %% ../../nbs/widgets/events.ipynb #6f1ea4f1
+# %% ../../nbs/widgets/events.ipynb #6de5fe17
 Event = Mapping[Hashable, Any]
 
 
@@ -36,13 +36,15 @@ class Warnings(Part):
         self._dismissed: set[str] = set()
 
     def page(self, view: View) -> Page:
-        shown = {key: event for key, event in latest_warnings(view.session._log).items() if key not in self._dismissed}
+        shown = {
+            key: event for key, event in latest_warnings(view.session.monitor.log).items() if key not in self._dismissed
+        }
         return Page(join(alert(event, button("Dismiss", "dismiss", key)) for key, event in shown.items()))
 
     def on_dismiss(self, view: View, value: str) -> None:
         self._dismissed.add(value)
 
-# %% ../../nbs/widgets/events.ipynb #fbb24ac7
+# %% ../../nbs/widgets/events.ipynb #e18e763f
 def event_lines(log: Log, most: int | None = None) -> Html:
     events = log.events().to_dict("records")[::-1]
     cells = [
@@ -58,7 +60,7 @@ class Events(Part):
     name, title = "events", "Events"
 
     def page(self, view: View) -> Page:
-        return Page(tag("div.odpo-list", event_lines(view.session._log, 100)))
+        return Page(tag("div.odpo-list", event_lines(view.session.monitor.log, 100)))
 
 
 def events(session: Watched) -> Board:

@@ -16,7 +16,7 @@ from ._controls import run_names
 from ._markup import button, empty, hint, join, number, row, tag
 from ._part import Log, Page, Part, View, Watched
 
-# %% ../../nbs/widgets/held_out.ipynb #f3181fd1
+# %% ../../nbs/widgets/held_out.ipynb #14e98d20
 _HOW = "Give the session an eval_dataset and eval_steps."
 
 
@@ -30,7 +30,7 @@ class WinRate(Part):
     name, title, draws, shared = "win_rate", "Win rate", True, True
 
     def stamp(self, view: View) -> object:
-        return [_evaluated(session._log) for session in view.sessions]
+        return [_evaluated(session.monitor.log) for session in view.sessions]
 
     def page(self, view: View) -> Page:
         if not (charts := win_charts(names_in(view))):
@@ -74,7 +74,7 @@ def by_prompt(log: Log) -> tuple[pd.DataFrame, "pd.Series[int]"]:
         return frame.iloc[:0], pd.Series(index=frame.index[:0]).astype(int)
     return frame, frame.groupby(["set", "prompt_index", "prompt"], sort=False, dropna=False).ngroup().astype(int)
 
-# %% ../../nbs/widgets/held_out.ipynb #b1886f1e
+# %% ../../nbs/widgets/held_out.ipynb #7d6d3b79
 class OverTime(Part):
     name, title = "over_time", "One prompt over the run"
 
@@ -83,10 +83,10 @@ class OverTime(Part):
         self._index = 0
 
     def stamp(self, view: View) -> object:
-        return _evaluated(view.session._log)
+        return _evaluated(view.session.monitor.log)
 
     def page(self, view: View) -> Page:
-        frame, numbers = by_prompt(view.session._log)
+        frame, numbers = by_prompt(view.session.monitor.log)
         if frame.empty:
             return Page(empty(f"No held-out completions yet. {_HOW}"))
         count = numbers.nunique()

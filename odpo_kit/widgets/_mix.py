@@ -38,10 +38,10 @@ def _frontier(points: Points, alpha: float) -> Figure:
     traces = [line, pen.trace(x[here], y[here], mode="markers", marker=ring, hoverinfo="skip")]
     return figure(traces, "Held-out KL", "Reward" if scored else "Win rate", rate=not scored, steps=False)
 
-# %% ../../nbs/widgets/mix.ipynb #49305100
+# %% ../../nbs/widgets/mix.ipynb #309793e8
 def _moment(session: Watched) -> object:
     """Differs whenever the weights may: after a rewind, the same step comes with another time."""
-    log = session._log
+    log = session.monitor.log
     took = log.column("time/update")[-1:].tobytes() if "time/update" in log.names() else b""
     return session.global_step, took, session.config, id(cast(Local, session).judge)
 
@@ -78,7 +78,7 @@ class Mixing(Asking):
             value=self._alpha,
             aria_label="Mix",
         )
-        trace = button("Trace the curve", "sweep", on=not obstacle and not session._closed)
+        trace = button("Trace the curve", "sweep", on=not obstacle and not session.monitor.closed)
         tools = row("Reference", slider, "Policy", tag("span.odpo-step", f"α = {self._alpha:.2f}"), trace)
         texts = self._shown or empty("Move the slider to read what that mix writes.")
         chart = framed("mix", "Reward against KL", hint(f"at step {step}, on {count} held-out prompts"))
@@ -92,7 +92,7 @@ class Mixing(Asking):
         moment, step = _moment(session), session.global_step
         points = self._measured[2] if self._measured[0] == moment else {}
         if alpha not in points and not self._obstacle(session):
-            metrics = session.evaluate(list(self._rows(session)[:_PROMPTS]), weights=session._mix(alpha)).metrics
+            metrics = session.evaluate(list(self._rows(session)[:_PROMPTS]), weights=session.monitor.mix(alpha)).metrics
             if _moment(session) == moment:
                 self._measured = moment, step, points | {alpha: metrics}
 
@@ -100,7 +100,7 @@ class Mixing(Asking):
         local, alpha = cast(Local, session), self._alpha
 
         def sample() -> None:
-            before, weights = local.global_step, local._mix(alpha)
+            before, weights = local.global_step, local.monitor.mix(alpha)
             when = step_span(before, local.global_step)
             self._shown = side_by_side(local.compare([prompt], weights=weights), when, f"mix at {alpha:g}")
 

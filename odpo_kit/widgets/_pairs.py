@@ -17,10 +17,22 @@ from ._board import Board, board
 from ._markup import LEGEND, button, card, duel, empty, field, hint, join, menu, number, row, tag
 from ._part import Page, Part, View, Watched, to_number
 
-# %% ../../nbs/widgets/pairs.ipynb #e3d0fefb
+# %% ../../nbs/widgets/pairs.ipynb #aa0d6a22
 Row = Mapping[Hashable, Any]
 _KEY = ["step", "prompt_index"]
-_FIXED = {*_KEY, "prompt", "completion", "score", "role", "finished", "token_texts", "token_logps", "token_ref_logps"}
+_FIXED = {
+    *_KEY,
+    "prompt",
+    "completion",
+    "score",
+    "role",
+    "finished",
+    "token_texts",
+    "token_logps",
+    "token_ref_logps",
+    "token_mask",
+    "row",
+}
 
 
 def _listed(value: object) -> bool:
@@ -82,7 +94,7 @@ def listing(frame: pd.DataFrame, search: str = "", order: str = "", most: int = 
     word, with_step = "margin" if _scored(frame) else "log-ratio margin", frame["step"].nunique() > 1
     return join(_duel(groups[key], margin, word, with_step) for key, margin in shown.items()), len(found)
 
-# %% ../../nbs/widgets/pairs.ipynb #cd1d0161
+# %% ../../nbs/widgets/pairs.ipynb #6afc7365
 class PairReader(Part):
     name, title = "pairs", "Pairs"
 
@@ -100,7 +112,7 @@ class PairReader(Part):
         if self._everywhere:
             duels, count, where = self._found
         else:
-            (duels, count), where = listing(view.session._log.completions(step), self._search, self._order), ""
+            (duels, count), where = listing(view.session.monitor.log.completions(step), self._search, self._order), ""
         tools = row(
             button("‹", "step", step - 1, on=step > 1, aria_label="Previous step"),
             field("Step", "step", step),
@@ -123,7 +135,7 @@ class PairReader(Part):
     def _look(self, session: Watched) -> None:
         def look() -> None:
             where = f"in steps 1 to {session.global_step:,}"
-            self._found = *listing(session._log.completions(), self._search, self._order), where
+            self._found = *listing(session.monitor.log.completions(), self._search, self._order), where
 
         if self._everywhere:
             self.later("Searching", look, replace=True)

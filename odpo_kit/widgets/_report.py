@@ -26,13 +26,17 @@ from ._part import Log, Page, View, Watched
 from ._script import DRAWING
 from ._style import CSS
 
-# %% ../../nbs/widgets/report.ipynb #a8025402
+# %% ../../nbs/widgets/report.ipynb #fb87943e
 _FEW = 6
 
 
 def _pairs(session: Watched) -> Html | None:
     last = session.global_step
-    found = {step: listing(session._log.completions(step), most=_FEW)[0] for step in (last, (last + 1) // 2, 1) if last}
+    found = {
+        step: listing(session.monitor.log.completions(step), most=_FEW)[0]
+        for step in (last, (last + 1) // 2, 1)
+        if last
+    }
     folds = [
         tag("details", tag("summary", f"Step {step}"), tag("div.odpo-list", duels), open=step == last)
         for step, duels in found.items()
@@ -50,13 +54,13 @@ def _stories(log: Log) -> Html | None:
     ]
     return join(folds) or None
 
-# %% ../../nbs/widgets/report.ipynb #1b183e06
+# %% ../../nbs/widgets/report.ipynb #68ff9070
 def _comparison(session: Watched) -> Html:
-    held = [] if session._closed else session._held_out()[:_FEW]
+    held = [] if session.monitor.closed else session.monitor.held_out()[:_FEW]
     prompts: list[object] = [{k: v for k, v in row.items() if k not in ("chosen", "rejected")} for row in held]
     source = "Held-out prompts" if prompts else "Prompts from training, as plain text"
     if not prompts and session.global_step:
-        prompts = list(dict.fromkeys(session._log.completions(session.global_step)["prompt"]))[:_FEW]
+        prompts = list(dict.fromkeys(session.monitor.log.completions(session.global_step)["prompt"]))[:_FEW]
     if not prompts:
         return empty("There are no prompts to compare on yet.")
     try:
@@ -88,7 +92,7 @@ def _options(session: Watched) -> Html:
 
 
 def _body(session: Watched) -> Page:
-    view, log = View([session]), session._log
+    view, log = View([session]), session.monitor.log
     names = names_in(view)
     charts = grid(view, dict.fromkeys(usual_charts(names) + trade_charts(names)), Lens(most=2000))
     key = "Smoothing 0.6, raw values behind. A triangle marks an edit; a band is a 95% interval."
@@ -101,9 +105,11 @@ def _body(session: Watched) -> Page:
         "Events": event_lines(log),
         "Options, as they stand now": _options(session),
     }
-    policy = None if session._closed else getattr(session, "model", None)
+    policy = None if session.monitor.closed else getattr(session, "model", None)
     model = Path(str(getattr(policy, "name_or_path", ""))).name
-    head = tag("h1", f"{model or 'Training report'}: {session._label} ", hint(f"at step {session.global_step:,}"))
+    head = tag(
+        "h1", f"{model or 'Training report'}: {session.monitor.label} ", hint(f"at step {session.global_step:,}")
+    )
     parts = [tag("section", tag("h2", title), content) for title, content in sections.items() if content]
     return Page(tag("main.odpo-board", head, *map(alert, latest_warnings(log).values()), *parts), charts.figures)
 

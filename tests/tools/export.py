@@ -43,6 +43,7 @@ for module in Path("odpo_kit").rglob("*.py"):
         module.unlink()
 nbdev("export")
 nbdev("clean")
+runpy.run_path(str(Path(__file__).with_name("copy_assets.py")))
 copy_prompts()
 copy_tutorials()
 if shutil.which("quarto"):
