@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LogCompletionsCallback', 'WinRateCallback']
 
-# %% ../../nbs/callbacks/completions.ipynb #46817167
+# %% ../../nbs/callbacks/completions.ipynb #620829bf
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,9 +21,10 @@ from ..hooks._callback import Callback, Run
 from ..judging._asking import Judge, check_judge, is_pairwise, needs_person
 from ..models._compute import device_of
 from ..models._processes import Processes
+from ..records._samples import completions_of
 from ..records._text import TextFrame, as_text
 
-# %% ../../nbs/callbacks/completions.ipynb #67b47569
+# %% ../../nbs/callbacks/completions.ipynb #b3919855
 class _TableCallback(Callback):
     _name: str
     _columns: Sequence[str]
@@ -51,9 +52,9 @@ class _TableCallback(Callback):
 
     def _record(self, run: Run, rows: Sequence[dict[str, Any]]) -> None:
         self._rows = [*(row for row in self._rows if row["step"] != run.global_step), *rows]
-        run._log_table(self._name, self.table)
+        run.log_table(self._name, self.table)
 
-    def _check(self, run: Run) -> None:
+    def on_setup(self, run: Run) -> None:
         self._held_out(run.eval_dataset)
 
     def on_start(self, run: Run) -> None:
@@ -65,7 +66,7 @@ class _TableCallback(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._rows = list(state["rows"])
 
-# %% ../../nbs/callbacks/completions.ipynb #883ab147
+# %% ../../nbs/callbacks/completions.ipynb #22fd53c4
 class LogCompletionsCallback(_TableCallback):
     """Keeps the policy's completions of the held-out prompts, every `freq` steps or else at each evaluation step."""
 
@@ -82,22 +83,22 @@ class LogCompletionsCallback(_TableCallback):
         super().__init__(trainer, generation_config, num_prompts)
         self._freq = freq
 
-    def _check(self, run: Run) -> None:
-        super()._check(run)
-        if not (self._freq or run._eval_interval):
+    def on_setup(self, run: Run) -> None:
+        super().on_setup(run)
+        if not (self._freq or run.eval_steps):
             raise ConfigError("LogCompletionsCallback does not know how often to log. Give it freq, or set eval_steps.")
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
-        every = self._freq or run._eval_interval
+        every = self._freq or run.eval_steps
         if every and run.global_step % every == 0:
             rows = [
                 self._row(run, name, as_text(prompt.content), completion.text)
                 for name, prompts in self._held_out(run.eval_dataset).items()
-                for _, prompt, completion in run._complete(prompts, **self._options)._each()
+                for prompt, completion in completions_of(run.complete(prompts, **self._options))
             ]
             self._record(run, rows)
 
-# %% ../../nbs/callbacks/completions.ipynb #b0961bdd
+# %% ../../nbs/callbacks/completions.ipynb #e07dc51a
 _RATES = ("win_rate", "win_rate_low", "win_rate_high", "lc_win_rate", "avg_win_prob")
 
 
@@ -131,7 +132,7 @@ class WinRateCallback(_TableCallback):
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        if run._eval_interval is None:
+        if run.eval_steps is None:
             _warn("This run never evaluates by itself, so WinRateCallback logs only its start. Set eval_steps.")
         self.on_evaluate(run, {})
 
@@ -151,8 +152,10 @@ class WinRateCallback(_TableCallback):
         self._record(run, rows)
 
     def _duel(self, run: Run, prompts: Sequence[dict[str, Any]]) -> tuple[dict[str, float], pd.DataFrame]:
-        theirs, ours = (run._complete(prompts, reference=which, **self._options)._each() for which in (True, False))
-        duels = [(prompt, first, second) for (_, prompt, first), (_, _, second) in zip(theirs, ours, strict=True)]
+        theirs, ours = (
+            completions_of(run.complete(prompts, reference=which, **self._options)) for which in (True, False)
+        )
+        duels = [(prompt, first, second) for (prompt, first), (_, second) in zip(theirs, ours, strict=True)]
         device = device_of(run.model)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             result = judge_duels(self._judge, duels, Processes.join(device), self._soft, self._shuffle_order)

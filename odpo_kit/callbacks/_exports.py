@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Written', 'export', 'push']
 
-# %% ../../nbs/callbacks/exports.ipynb #4c727b32
+# %% ../../nbs/callbacks/exports.ipynb #e4efc185
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,11 +15,11 @@ from torch import Tensor
 from ..errors import ModelError, StorageError, _warn
 from ..hooks._callback import Run
 from ..models._compute import device_of
-from ..models._copies import has_adapter, merged_copy, with_weights
+from ..models._copies import with_weights
 from ..models._processes import Processes
 from ..models._saving import move_in, push_folder, staging, write_model
 
-# %% ../../nbs/callbacks/exports.ipynb #a2fbe943
+# %% ../../nbs/callbacks/exports.ipynb #f46a90be
 Written = dict[Path, tuple[int, int]]
 
 
@@ -34,9 +34,8 @@ def export(run: Run, weights: Mapping[str, Tensor], folder: Path, note: str, ear
         if name in weights and not torch.equal(parameter.cpu(), weights[name].cpu()):
             raise ModelError(f"{name!r} is tied to another weight in the policy but not in the target. Use merge().")
 
-    if run._merged_first:
-        model = merged_copy(model)
-    card = "\n\n".join(filter(None, [run._card(has_adapter(model)), note]))
+    model, run_card = run.for_export(model)
+    card = "\n\n".join(filter(None, [run_card, note]))
 
     def write() -> Written:
         with staging(folder) as stage:

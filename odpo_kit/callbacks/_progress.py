@@ -31,7 +31,7 @@ def metric_tables(metrics: Mapping[str, float]) -> Columns:
         tables[title].add_row(Text(rest or name), f"{value:.4g}")
     return Columns(tables.values(), padding=(1, 2))
 
-# %% ../../nbs/callbacks/progress.ipynb #074f30ba
+# %% ../../nbs/callbacks/progress.ipynb #c658150b
 class _Display:
     def __init__(self) -> None:
         console = Console()
@@ -64,14 +64,14 @@ class _Display:
 class RichProgressCallback(Callback):
     """Shows training and evaluation bars and the latest metrics, in place of the run's own bar."""
 
-    _draws_progress = True
+    draws_progress = True
     _display: _Display | None = None
 
     def _shown(self) -> _Display:
         self._display = self._display or _Display()
         return self._display
 
-    def _on_progress(self, run: Run, task: str, done: int, total: int | None) -> None:
+    def on_progress(self, run: Run, task: str, done: int, total: int | None) -> None:
         if run.is_main_process:
             self._shown().move(task, done, total)
             self._shown().draw(at_once=task == "evaluate" and done in (0, total))

@@ -25,7 +25,7 @@ from ..config import _FLAG, _Rule, _whole
 from ..errors import ConfigError, StateError, _warn
 from ..hooks._callback import Callback, Run
 
-# %% ../../nbs/callbacks/weights.ipynb #99abb971
+# %% ../../nbs/callbacks/weights.ipynb #e8730595
 class SyncRefModelCallback(Callback):
     """Every `ref_model_sync_steps`, moves the reference the share `ref_model_mixup_alpha` of the way to the policy."""
 
@@ -46,16 +46,18 @@ class SyncRefModelCallback(Callback):
             )
         return reference
 
-    def _check(self, run: Run) -> None:
+    def on_setup(self, run: Run) -> None:
         check_pair(run.model, self._moving(run))
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
         if run.global_step % self._every == 0:
             sync_reference(run.model, self._moving(run), self._alpha)
 
-# %% ../../nbs/callbacks/weights.ipynb #bf81dedd
+# %% ../../nbs/callbacks/weights.ipynb #a3a753e1
 class BEMACallback(Callback):
     """Keeps a bias-corrected moving average of the policy, and saves it in `<output_dir>/bema`."""
+
+    replayable = True
 
     def __init__(
         self,
@@ -106,7 +108,7 @@ class BEMACallback(Callback):
         if self._bema is not None:
             self._bema.load_state_dict(state["bema"])
 
-# %% ../../nbs/callbacks/weights.ipynb #b870cc37
+# %% ../../nbs/callbacks/weights.ipynb #987701f8
 class MergeModelCallback(Callback):
     """Writes a merge of the policy and `target` into the last checkpoint, or into each.
 
@@ -128,7 +130,7 @@ class MergeModelCallback(Callback):
         self._method, self._density, self._target = method, density, target
         self._at_every, self._push, self._accepted = merge_at_every_checkpoint, push_to_hub, False
 
-    def _check(self, run: Run) -> None:
+    def on_setup(self, run: Run) -> None:
         if run.output_dir is None and not self._accepted:  # a fork needs no folder
             raise ConfigError("MergeModelCallback writes into checkpoints, and this run has none. Set output_dir.")
         self._accepted = True
@@ -138,24 +140,24 @@ class MergeModelCallback(Callback):
 
     def on_start(self, run: Run) -> None:
         if self._target is None or self._method in NEED_BASE:
-            run._starting_model()  # a Trainer keeps it only if asked now
+            run.starting_model()  # a Trainer keeps it only if asked now
 
     def on_save(self, run: Run, path: Path) -> None:
         if self._at_every:
             self._write(run, Path(path))
 
     def on_end(self, run: Run) -> None:
-        if run._checkpoint is not None:
-            if not (self._at_every and (run._checkpoint / "merged").is_dir()):
-                self._write(run, run._checkpoint)
+        if run.last_checkpoint is not None:
+            if not (self._at_every and (run.last_checkpoint / "merged").is_dir()):
+                self._write(run, run.last_checkpoint)
         elif run.output_dir is not None:
             self._write(run, Path(run.output_dir))
         else:
             _warn("MergeModelCallback wrote nothing, since this run has no output_dir. Use merge(), or give it one.")
 
     def _write(self, run: Run, folder: Path) -> None:
-        base = run._starting_model() if self._method in NEED_BASE else None
-        target = run._starting_model() if self._target is None else self._target
+        base = run.starting_model() if self._method in NEED_BASE else None
+        target = run.starting_model() if self._target is None else self._target
         merged = merge([run.model, target], self._method, weights=self._weights, base=base, density=self._density)
         other = "the starting model" if self._target is None else "another model"
         note = f"These weights are a {self._method} merge of the policy and {other}, with weights {self._weights}."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'Callback']
 
-# %% ../../nbs/hooks/callback.ipynb #776b1d21
+# %% ../../nbs/hooks/callback.ipynb #9b076d44
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from pathlib import Path
@@ -15,9 +15,10 @@ import pandas as pd
 from torch import nn
 
 from ..errors import ConfigError
+from ..models._loading import Model
 from ..records._samples import Samples
 
-# %% ../../nbs/hooks/callback.ipynb #c53ac573
+# %% ../../nbs/hooks/callback.ipynb #e34211aa
 class Run(Protocol):
     """What a callback may read and ask for."""
 
@@ -59,31 +60,24 @@ class Run(Protocol):
         """Halt after this step, so that the run can go on later."""
 
     @property
-    def _eval_interval(self) -> int | None:
+    def eval_steps(self) -> int | None:
         """Steps between evaluations."""
 
     @property
-    def _checkpoint(self) -> Path | None:
+    def last_checkpoint(self) -> Path | None:
         """The latest checkpoint. At `on_end` it holds the live weights."""
 
-    @property
-    def _merged_first(self) -> bool:
-        """Whether an earlier adapter was merged into the base, so that the policy's adapter cannot be saved alone."""
-
-    def _log_table(self, name: str, frame: pd.DataFrame) -> None:
+    def log_table(self, name: str, frame: pd.DataFrame) -> None:
         """Send a table to the trackers that take tables."""
 
-    def _complete(self, rows: Sequence[Any], *, reference: bool = False, **options: Any) -> Samples:
+    def complete(self, prompts: Sequence[Any], *, reference: bool = False, **options: Any) -> Samples:
         """One completion a row, from the same random numbers at every call, for both models, on every process."""
 
-    def _reference(self) -> nn.Module:
-        """The reference, or else the starting model."""
-
-    def _starting_model(self) -> nn.Module:
+    def starting_model(self) -> nn.Module:
         """The weights the run began with, even after the reference has moved."""
 
-    def _card(self, adapter: bool) -> str | None:
-        """The text of a card for averaged or merged weights, saved as an adapter or as a whole model."""
+    def for_export(self, model: Model) -> tuple[Model, str | None]:
+        """`model` as it must be saved, merged if its adapter cannot stand alone, and the text of its card."""
 
 # %% ../../nbs/hooks/callback.ipynb #36f53572
 def _from_trainer(callback: "Callback", event: str, *_: object, **keywords: Any) -> None:
@@ -114,11 +108,12 @@ def _check_hook_names(cls: type) -> None:
                 f"Derive from odpo_kit's Callback alone and write {ours}; a Trainer calls that too."
             )
 
-# %% ../../nbs/hooks/callback.ipynb #281c4b10
+# %% ../../nbs/hooks/callback.ipynb #e6e90ae7
 class Callback:
     """Override the hooks you need. An instance can be given to a `Session` or to a `transformers.Trainer`."""
 
-    _draws_progress = False  # if so, the run hides its own bar
+    replayable = False  # if so, going back by replay calls on_start and on_step again
+    draws_progress = False  # if so, the run hides its own bar
     _ref_model: nn.Module | None = None  # a reference that it moves, which a Trainer's checkpoint must then hold
 
     def on_start(self, run: Run) -> None:
@@ -143,10 +138,10 @@ class Callback:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` gave."""
 
-    def _check(self, run: Run) -> None:
+    def on_setup(self, run: Run) -> None:
         """Refuse, before any work, a run that this callback cannot serve."""
 
-    def _on_progress(self, run: Run, task: str, done: int, total: int | None) -> None:
+    def on_progress(self, run: Run, task: str, done: int, total: int | None) -> None:
         """`done` of the `total` parts of "train" or "evaluate" are finished."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:

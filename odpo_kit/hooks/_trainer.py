@@ -75,7 +75,7 @@ class _Keeper:
         for name, (model, _) in self.references.items():
             set_weights(model, (self.read(checkpoint, name) or {}).items())
 
-# %% ../../nbs/hooks/trainer.ipynb #042dce3d
+# %% ../../nbs/hooks/trainer.ipynb #46ff1113
 class _Relay:
     """Stands between one Trainer and one callback."""
 
@@ -85,13 +85,13 @@ class _Relay:
         self.evaluated: dict[str, float] = {}
 
     def on_train_begin(self, resumed: Path | None) -> None:
-        self.callback._check(self.run)
+        self.callback.on_setup(self.run)
         state = self.keeper.read(resumed, self.name) if resumed else None
         if state is None:
             self.callback.on_start(self.run)
         else:
             self.callback.load_state_dict(state)
-        self.callback._on_progress(self.run, "train", self.run.global_step, self.trainer.state.max_steps)
+        self.callback.on_progress(self.run, "train", self.run.global_step, self.trainer.state.max_steps)
 
     def on_step_end(self, **_: object) -> None:
         self.step_waits = True
@@ -106,12 +106,12 @@ class _Relay:
         if self.step_waits:
             self.step_waits = False
             self.callback.on_step(self.run, {"epoch": self.trainer.state.epoch, **logs})
-            self.callback._on_progress(self.run, "train", self.run.global_step, self.trainer.state.max_steps)
+            self.callback.on_progress(self.run, "train", self.run.global_step, self.trainer.state.max_steps)
 
     def on_prediction_step(self, eval_dataloader: Any = None, **_: object) -> None:
         self.batches += 1
         sized = hasattr(getattr(eval_dataloader, "dataset", None), "__len__")
-        self.callback._on_progress(self.run, "evaluate", self.batches, len(eval_dataloader) if sized else None)
+        self.callback.on_progress(self.run, "evaluate", self.batches, len(eval_dataloader) if sized else None)
 
     def on_evaluate(self, metrics: dict[str, float], **_: object) -> None:
         self.batches, sets = 0, self.trainer.eval_dataset
@@ -127,7 +127,7 @@ class _Relay:
     def on_save(self, **_: object) -> None:
         path = Path(self.trainer.args.output_dir, f"checkpoint-{self.run.global_step}")
         if not self.trainer.args.save_only_model:
-            if self.run._checkpoint is None:  # the first of our callbacks to hear of it
+            if self.run.last_checkpoint is None:  # the first of our callbacks to hear of it
                 self.keeper.save_models(path)
             self.keeper.write(path, self.name, self.callback.state_dict())
         self.run._saved = self.run.global_step, path
@@ -138,7 +138,7 @@ class _Relay:
             self.run._saved = self.run.global_step, Path(best)  # these are the live weights now
         self.callback.on_end(self.run)
 
-# %% ../../nbs/hooks/trainer.ipynb #facfaa62
+# %% ../../nbs/hooks/trainer.ipynb #06e3b90f
 class _Relays:
     def __init__(self, trainer: Any, resumed: Path | None) -> None:
         if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
@@ -153,7 +153,7 @@ class _Relays:
         if id(callback) not in self.each:
             alike = sum(type(relay.callback) is type(callback) for relay in self.each.values())
             self.each[id(callback)] = _Relay(callback, self.run, self.keeper, f"{type(callback).__name__}-{alike}")
-            if callback._draws_progress:
+            if callback.draws_progress:
                 _hide_progress(self.run._trainer)
         return self.each[id(callback)]
 
@@ -173,7 +173,7 @@ def _hide_progress(trainer: Any) -> None:
 def relay(callback: Callback, event: str, keywords: Mapping[str, Any]) -> None:
     """Pass one of a Trainer's events on to `callback`."""
     if event == "on_init_end":
-        if callback._draws_progress:
+        if callback.draws_progress:
             _hide_progress(_caller()[0])
         return
     trainer, resumed = _caller()

@@ -37,7 +37,7 @@ def unpatched(model: Model) -> Model:
 
     return shallow_tree(model, adjust)
 
-# %% ../../nbs/hooks/trainer_run.ipynb #5013b1ce
+# %% ../../nbs/hooks/trainer_run.ipynb #73de4164
 class TrainerRun:
     """Meets `Run` for one call of `trainer.train`."""
 
@@ -100,7 +100,7 @@ class TrainerRun:
         self._trainer.control.should_training_stop = self._trainer.control.should_save = True
 
     @property
-    def _eval_interval(self) -> int | None:
+    def eval_steps(self) -> int | None:
         args = self._trainer.args
         if args.eval_strategy != "epoch":
             return int(self._state.eval_steps) if args.eval_steps else None
@@ -109,19 +109,17 @@ class TrainerRun:
         return math.ceil(len(batches) / args.gradient_accumulation_steps) if sized else int(self._state.max_steps)
 
     @property
-    def _checkpoint(self) -> Path | None:
+    def last_checkpoint(self) -> Path | None:
         return self._saved[1] if self._saved and self._saved[0] == self.global_step else None
 
     @property
     def _precomputes_reference(self) -> bool:
         return bool(getattr(self._trainer.args, "precompute_ref_log_probs", False))
 
-    _merged_first = False
+    def for_export(self, model: Model) -> tuple[Model, str | None]:
+        return model, None
 
-    def _card(self, adapter: bool) -> str | None:
-        return None
-
-    def _starting_model(self) -> nn.Module:
+    def starting_model(self) -> nn.Module:
         if self._start is None:
             if self.global_step:
                 raise StateError(
@@ -132,9 +130,10 @@ class TrainerRun:
         return self._start
 
     def _reference(self) -> nn.Module:
-        return self._starting_model() if self.ref_model is None else self.ref_model
+        return self.starting_model() if self.ref_model is None else self.ref_model
 
-    def _complete(self, rows: Sequence[Any], *, reference: bool = False, **options: Any) -> Samples:
+    def complete(self, prompts: Sequence[Any], *, reference: bool = False, **options: Any) -> Samples:
+        rows = prompts
         if not reference:
             return self._sample(self.model, rows, options)
         model, key = self._reference(), repr((rows, options))
@@ -152,7 +151,7 @@ class TrainerRun:
         writer = CompletionGenerator(encoder, Compute(dtype), Processes.join(device_of(self.model)))
         return writer.samples(unpatched(model), prompts, config)
 
-    def _log_table(self, name: str, frame: pd.DataFrame) -> None:
+    def log_table(self, name: str, frame: pd.DataFrame) -> None:
         for tracker in self._trainer.args.report_to if self.is_main_process else ():
             try:
                 _send_table(tracker, name, frame, self.global_step)

@@ -24,7 +24,7 @@ from ._goal import Goal
 from ._mailbox import Mailbox, Message
 from ._runner import Runner
 
-# %% ../../nbs/session/driving.ipynb #6cbde2b5
+# %% ../../nbs/session/driving.ipynb #cdfa3ea7
 @dataclass
 class Drive:
     run: Run
@@ -39,7 +39,7 @@ class Drive:
     def __call__(self) -> bool:
         """Returns whether the run is only paused."""
         runner, loop = self.runner, self.runner.loop
-        own_bar = any(callback._draws_progress for callback in runner.listeners.callbacks)
+        own_bar = any(callback.draws_progress for callback in runner.listeners.callbacks)
         hidden, last = not self.bar or own_bar or not loop.processes.is_main, self.goal.last_step(loop)
         self._mailbox = Mailbox(runner.folder.path) if runner.folder else None
         ending: Message = {"status": "ended"}
@@ -107,7 +107,7 @@ class Drive:
         )
         bar.update()
         loop = self.runner.loop
-        self.runner.listeners.tell("_on_progress", self.run, "train", loop.step, self.goal.last_step(loop))
+        self.runner.listeners.tell("on_progress", self.run, "train", loop.step, self.goal.last_step(loop))
 
     def _on_main(self, work: Callable[[Mailbox], Any]) -> Any:
         mailbox = self._mailbox

@@ -35,7 +35,7 @@ from ._mailbox import ALIVE, Mailbox
 from ._resuming import checkpoints_in
 from ._state import live_state
 
-# %% ../../nbs/session/runner.ipynb #ca4d8aef
+# %% ../../nbs/session/runner.ipynb #29c0b081
 class Runner:
     def __init__(
         self,
@@ -121,9 +121,9 @@ class Runner:
             check_health(loop.log, loop.step)
             if loop.config.eval_steps and loop.step % loop.config.eval_steps == 0:
                 rows = sum(map(len, self.held_out.values()))
-                self.listeners.tell("_on_progress", run, "evaluate", 0, rows)
+                self.listeners.tell("on_progress", run, "evaluate", 0, rows)
                 evaluation = self.looking.evaluate(self.eval_dataset, None, None, {})
-                self.listeners.tell("_on_progress", run, "evaluate", rows, rows)
+                self.listeners.tell("on_progress", run, "evaluate", rows, rows)
                 self.record(evaluation.metrics)
                 loop.log.add("evaluations", evaluation_entries(loop.step, evaluation))
                 self.listeners.tell("on_evaluate", run, dict(evaluation.metrics))

@@ -26,6 +26,7 @@ from ..errors import _LISTENER, ConfigError, StateError, _warn
 from ..hooks._callback import Callback
 from ..hooks._monitor import Monitor
 from ..judging._asking import Judge, Waiting, needs_person
+from ..models._copies import has_adapter, merged_copy
 from ..models._hardware import release_freed_memory
 from ..models._loading import Model, Source, Tokenizer
 from ..records._pairs import Pairs
@@ -83,7 +84,7 @@ class Session:
         self._goal: Goal | None = None
         self._last = runner.loop.config, runner.loop.step
         for callback in runner.listeners.callbacks:
-            callback._check(self)
+            callback.on_setup(self)
         return self
 
     @property
@@ -425,31 +426,26 @@ class Session:
         with self._turn() as runner:
             runner.record(metrics)
 
-    def _log_table(self, name: str, frame: pd.DataFrame) -> None:
+    def log_table(self, name: str, frame: pd.DataFrame) -> None:
         self._runner.trackers.log_table(name, frame, self.global_step)
 
-    def _complete(self, rows: Sequence[Any], *, reference: bool = False, **options: Any) -> Samples:
-        return self._runner.looking.complete(rows, reference, options)
+    def complete(self, prompts: Sequence[Any], *, reference: bool = False, **options: Any) -> Samples:
+        return self._runner.looking.complete(prompts, reference, options)
 
-    def _reference(self) -> Model:
-        return self._loop.models.baseline()
-
-    def _starting_model(self) -> Model:
+    def starting_model(self) -> Model:
         return self._loop.models.starting()
 
-    def _card(self, adapter: bool) -> str:
-        return model_card(self._loop, self._runner.trackers.urls(), adapter=adapter, live=False)
+    def for_export(self, model: Model) -> tuple[Model, str | None]:
+        if self._loop.models.merged_first:
+            model = merged_copy(model)
+        return model, model_card(self._loop, self._runner.trackers.urls(), adapter=has_adapter(model), live=False)
 
     @property
-    def _merged_first(self) -> bool:
-        return self._loop.models.merged_first
-
-    @property
-    def _eval_interval(self) -> int | None:
+    def eval_steps(self) -> int | None:
         return self.config.eval_steps
 
     @property
-    def _checkpoint(self) -> Path | None:
+    def last_checkpoint(self) -> Path | None:
         return next(reversed(self.checkpoints), None)
 
     # What widgets use.
