@@ -18,7 +18,7 @@ from ..config import _FLAG, _whole
 from ..errors import ConfigError, _warn
 from ..evaluation._win_rate import judge_duels
 from ..hooks._callback import Callback, Run
-from ..judging._asking import Judge, check_judge, is_pairwise, needs_person
+from ..judging._interface import Judge, check_judge, is_pairwise, needs_person
 from ..models._compute import device_of
 from ..models._processes import Processes
 from ..records._samples import completions_of

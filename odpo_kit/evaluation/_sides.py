@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sides']
 
-# %% ../../nbs/evaluation/sides.ipynb #ecbc3899
+# %% ../../nbs/evaluation/sides.ipynb #7c7908aa
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -14,7 +14,8 @@ import torch
 
 from ..data._encoding import pieces
 from ._win_rate import Duel, judge_duels
-from ..judging._asking import Judge, ask_reward, is_pairwise
+from ..judging._asking import ask_reward
+from ..judging._interface import Judge, is_pairwise
 from ..judging._rewards import MissingColumn, Score
 from ..models._loading import Model
 from ..models._logps import all_logps, exact_kl

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Duel', 'judge_duels', 'win_rate']
 
-# %% ../../nbs/evaluation/win_rate.ipynb #505a04f5
+# %% ../../nbs/evaluation/win_rate.ipynb #d6ed8eaf
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,8 @@ import pandas as pd
 from ..data._feed import all_rows
 from ..errors import DataError
 from ._statistics import LEAST_EACH_SIDE, interval, length_controlled
-from ..judging._asking import Judge, ask_pairwise, ask_reward, check_judge, is_pairwise
+from ..judging._asking import ask_pairwise, ask_reward
+from ..judging._interface import Judge, check_judge, is_pairwise
 from ..judging._pairwise import ModelJudge
 from ..models._processes import Processes
 from ..records._results import Evaluation

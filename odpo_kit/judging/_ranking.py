@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_ranking', 'rank']
 
-# %% ../../nbs/judging/ranking.ipynb #e2e27526
+# %% ../../nbs/judging/ranking.ipynb #0ef15553
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,8 @@ from statistics import fmean
 
 from ..config import Config
 from ..errors import ConfigError
-from ._asking import Judge, ask_pairwise, ask_reward, is_pairwise
+from ._asking import ask_pairwise, ask_reward
+from ._interface import Judge, is_pairwise
 from ._rewards import Score
 from ..models._processes import Processes
 from ..records._pairs import Pair, Pairs, Verdicts

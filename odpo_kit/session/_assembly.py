@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['assemble', 'load_runner', 'fork_runner', 'rewind_runner', 'summary']
 
-# %% ../../nbs/session/assembly.ipynb #2b119406
+# %% ../../nbs/session/assembly.ipynb #8026fc7c
 import os
 import traceback
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ from ..config import Config, _changed
 from ..errors import ConfigError, StateError
 from ..hooks._callback import Callback
 from ..hooks._trackers import Trackers
-from ..judging._asking import Judge
+from ..judging._interface import Judge
 from ..judging._rewards import name_of
 from ..models._compute import device_of
 from ..models._copies import trained

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'STATE', 'Surroundings', 'is_checkpoint', 'previous_of', 'own_files', 'write_atomically', 'write_checkpoint']
 
-# %% ../../nbs/session/checkpoint.ipynb #bc04e999
+# %% ../../nbs/session/checkpoint.ipynb #e4cba111
 import json
 import os
 import shutil
@@ -21,8 +21,8 @@ import torch
 
 from ..errors import StorageError
 from ..hooks._state import write_tree
-from ..judging._asking import Judge
-from ..judging._rewards import Rewards, name_of
+from ..judging._recipes import judge_recipe
+from ..judging._rewards import name_of
 from ..models._copies import fingerprint, has_adapter, unwrapped
 from ..models._hardware import dtype_name
 from ..models._loading import Model
@@ -33,18 +33,9 @@ from ._log import COLUMNS, joined
 from ._loop import Loop
 from ._state import Snapshot
 
-# %% ../../nbs/session/checkpoint.ipynb #64e68368
+# %% ../../nbs/session/checkpoint.ipynb #d44ce38e
 FORMAT = 1
 STATE = "state.json"
-
-
-def _judge_recipe(judge: Judge) -> dict[str, Any] | None:
-    if type(judge) is Rewards:
-        parts = {name: _judge_recipe(part) for name, part in judge._parts.items()}
-        return {"kind": "Rewards", "parts": parts, "weights": judge._weights} if all(parts.values()) else None
-    ours = type(judge).__module__.startswith("odpo_kit.") and hasattr(judge, "_recipe")
-    recipe = judge._recipe() if ours else None
-    return None if recipe is None else {"kind": type(judge).__name__, "arguments": recipe}
 
 
 def _place_of(data: object) -> Any:
@@ -73,7 +64,7 @@ def _arguments(loop: Loop, around: Surroundings) -> dict[str, Any]:
     given = {
         "dataset": ("the training data", _place_of(loop.feed.path)),
         "eval_dataset": None if around.eval_dataset is None else ("the held-out data", _place_of(around.eval_dataset)),
-        "judge": None if loop.judge is None else (name_of(loop.judge), _judge_recipe(loop.judge)),
+        "judge": None if loop.judge is None else (name_of(loop.judge), judge_recipe(loop.judge)),
         "loss_type": (name_of(config.loss_type), None) if callable(config.loss_type) else None,
         "optimizer": None
         if loop.learner.make is None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Drive']
 
-# %% ../../nbs/session/driving.ipynb #5da9da55
+# %% ../../nbs/session/driving.ipynb #7d67ef0c
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,7 +16,8 @@ from tqdm.auto import tqdm
 
 from ..errors import OdpoError, StateError
 from ..hooks._callback import Run
-from ..judging._asking import Waiting
+from ..judging._human import label_queue
+from ..judging._interface import Waiting
 from ..records._scores import Step
 from ..records._text import as_text
 from ._control import Control
@@ -88,7 +89,7 @@ class Drive:
     def _step(self) -> Step | None:
         control, judge = self.control, self.runner.loop.judge
         if control.activity == "paused" or (
-            control.activity == "waiting" and not getattr(judge, "_ready", lambda: True)()
+            control.activity == "waiting" and (queue := label_queue(judge)) is not None and not queue.ready()
         ):
             return None
         try:

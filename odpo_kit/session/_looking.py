@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rows', 'Weights', 'held_out_sets', 'check_evaluation', 'Looking']
 
-# %% ../../nbs/session/looking.ipynb #5e9bb697
+# %% ../../nbs/session/looking.ipynb #7b3a6008
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,8 @@ from ..data._feed import all_rows, typed_rows
 from ..data._rows import Row
 from ..errors import ConfigError, DataError, StateError
 from ..evaluation._sides import Sides
-from ..judging._asking import Judge, check_columns, check_judge, needs_person
+from ..judging._asking import check_columns
+from ..judging._interface import Judge, check_judge, needs_person
 from ..models._copies import WeightsVersion, merged_copy, trained, with_weights
 from ..models._loading import Model
 from ..models._shards import gathered_in, whole

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TRAINED_BY', 'Loop']
 
-# %% ../../nbs/session/loop.ipynb #17fa6b1c
+# %% ../../nbs/session/loop.ipynb #ca346c51
 import math
 import time
 import weakref
@@ -19,7 +19,7 @@ from ..data._feed import Feed, typed_rows
 from ..data._pairs import encode_pairs
 from ..data._rows import Row
 from ..errors import ConfigError, StateError, _warn
-from ..judging._asking import Judge
+from ..judging._interface import Judge
 from ..judging._ranking import rank
 from ..models._copies import unwrapped
 from ..models._loading import Model

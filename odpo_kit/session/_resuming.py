@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['checkpoints_in', 'by_step', 'Stored', 'session_arguments', 'check_same', 'stored_state']
 
-# %% ../../nbs/session/resuming.ipynb #6f42bb00
+# %% ../../nbs/session/resuming.ipynb #ede5c7a4
 import json
 import os
 import re
@@ -22,10 +22,9 @@ import pyarrow.parquet as pq
 import torch
 from safetensors import SafetensorError
 
-from .. import judging
 from ..errors import ConfigError, DataError, ModelError, StorageError
 from ..hooks._state import read_tree
-from ..judging._asking import Judge
+from ..judging._recipes import judge_from_recipe
 from ..models._copies import fingerprint, has_adapter, unwrapped
 from ..models._loading import Model, load_model, loading
 from ..models._pair import Provenance, Weights, own_weights
@@ -113,15 +112,7 @@ class Stored:
                 f"The checkpoint {str(path)!r} is cut off or damaged ({error}). Copy it again, or load an earlier one."
             ) from error
 
-# %% ../../nbs/session/resuming.ipynb #1af80a0e
-def _judge(recipe: Mapping[str, Any]) -> Judge:
-    if recipe["kind"] == "Rewards":
-        return judging.Rewards({name: _judge(part) for name, part in recipe["parts"].items()}, recipe["weights"])
-    if recipe["kind"] not in ("RewardModel", "LLMJudge"):
-        raise StorageError(f"The checkpoint names a judge of the unknown kind {recipe['kind']!r}. Pass judge=.")
-    return getattr(judging, recipe["kind"])(**recipe["arguments"])
-
-
+# %% ../../nbs/session/resuming.ipynb #5765341a
 def _wanted(stored: Stored, given: Mapping[str, Any]) -> dict[str, str]:
     model, arguments = stored.record["model"], stored.record["arguments"]
     wanted = {name: entry["was"] for name, entry in arguments.items() if entry["recipe"] is None}
@@ -141,7 +132,7 @@ def session_arguments(stored: Stored, given: Mapping[str, Any]) -> dict[str, Any
         raise ConfigError(f"A checkpoint holds no code and no data from memory. Pass these to Session.load: {asked}.")
     recipes = {name: e["recipe"] for name, e in stored.record["arguments"].items() if e["recipe"] and name not in given}
     if "judge" in recipes:
-        recipes["judge"] = _judge(recipes["judge"])
+        recipes["judge"] = judge_from_recipe(recipes["judge"])
     elif ("judge" in stored.record["arguments"]) != (given.get("judge") is not None):
         raise ConfigError(
             "A run stays online, with a judge, or offline, with none. To change, export it and start anew."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Runner']
 
-# %% ../../nbs/session/runner.ipynb #b51a3d39
+# %% ../../nbs/session/runner.ipynb #7dffb0d6
 import os
 import shutil
 import uuid
@@ -17,7 +17,8 @@ from pathlib import Path
 from ..errors import ConfigError, StateError, StorageError
 from ..hooks._callback import Run
 from ..hooks._trackers import Trackers
-from ..judging._asking import Waiting, needs_person
+from ..judging._human import label_queue
+from ..judging._interface import Waiting
 from ..models._copies import has_adapter
 from ..models._shards import collected, gathered
 from ..records._pairs import Pairs
@@ -59,9 +60,9 @@ class Runner:
         self.adopt_judge()
 
     def adopt_judge(self) -> None:
-        judge = self.loop.judge
-        if self.folder and judge is not None and needs_person(judge):
-            judge._use_folder(self.folder.path)
+        queue = label_queue(self.loop.judge)
+        if self.folder and queue:
+            queue.use_folder(self.folder.path)
 
     def edited(self) -> None:
         self.adopt_judge()

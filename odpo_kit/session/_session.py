@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Kind', 'Location', 'Weights', 'Session']
 
-# %% ../../nbs/session/session.ipynb #bcd511a2
+# %% ../../nbs/session/session.ipynb #b064e6ca
 import asyncio
 import gc
 import os
@@ -25,7 +25,8 @@ from ..data._rows import Row
 from ..errors import _LISTENER, ConfigError, StateError, _warn
 from ..hooks._callback import Callback
 from ..hooks._monitor import Monitor
-from ..judging._asking import Judge, Waiting, needs_person
+from ..judging._human import label_queue
+from ..judging._interface import Judge, Waiting, needs_person
 from ..models._copies import has_adapter, merged_copy
 from ..models._hardware import release_freed_memory
 from ..models._loading import Model, Source, Tokenizer
@@ -47,7 +48,7 @@ from ._runner import Runner
 from ._setup import apply_edit, checked_edit
 from ._state import Snapshot, detached, live_state
 
-# %% ../../nbs/session/session.ipynb #4ba608f0
+# %% ../../nbs/session/session.ipynb #537b75d6
 Kind = TypeVar("Kind")
 Location = str | os.PathLike[str]
 Weights = Mapping[str, Tensor]
@@ -222,8 +223,8 @@ class Session:
                 self._control.become_idle()
                 if not runner.loop.torn:
                     runner.finish(self)
-        if needs_person(judge := self.judge) and judge is not None:
-            judge._withdraw()
+        if queue := label_queue(self.judge):
+            queue.withdraw()
 
     async def wait(self) -> pd.DataFrame:
         """Wait until the background run ends or pauses, leaving the notebook's buttons alive. Raises its error."""

@@ -5,19 +5,18 @@
 # %% auto #0
 __all__ = ['open_feed', 'build_loop', 'note_edits', 'checked_edit', 'apply_edit']
 
-# %% ../../nbs/session/setup.ipynb #af60e30b
+# %% ../../nbs/session/setup.ipynb #3cefc2f8
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
-
-import torch
 
 from ..config import _LIVE, Config, _changed
 from ..data._encoding import TextEncoder, checked_ids, prompt_room
 from ..data._feed import Feed
 from ..data._pairs import encode_pairs
 from ..errors import ConfigError, DataError, ModelError, _warn
-from ..judging._asking import Judge, check_columns, check_judge, needs_person, parts_of
+from ..judging._asking import check_columns
+from ..judging._interface import Judge, check_judge, needs_person, place_judge
 from ..judging._ranking import check_ranking
 from ..judging._rewards import name_of
 from ..losses import _needs_reference
@@ -34,7 +33,7 @@ from ._loop import TRAINED_BY, Loop
 from ._scoring import Passes
 from ._sharding import make_learner, pick_sharding
 
-# %% ../../nbs/session/setup.ipynb #3d3ec017
+# %% ../../nbs/session/setup.ipynb #4b201c10
 def _check_online(judge: Judge, feed: Feed, config: Config, processes: Processes) -> None:
     check_judge(judge)
     check_ranking(judge, config)
@@ -63,12 +62,6 @@ def _check_encoding(encoder: TextEncoder, feed: Feed, config: Config, online: bo
 def _check_sampler(sampler: object) -> None:
     if not isinstance(sampler, Sampler):
         raise ConfigError(f"sampler must be a TorchSampler, VLLMSampler or VLLMServerSampler; got {sampler!r}.")
-
-
-def _place(judge: Judge | None, device: torch.device) -> None:
-    for part in parts_of(judge):
-        if callable(getattr(type(part), "_place", None)):
-            part._place(device)
 
 
 def _tokenizer(source: Source, model: Model, given: Tokenizer | None) -> Tokenizer:
@@ -131,13 +124,13 @@ def build_loop(
     )
     sampler._check(models.policy, encoder.tokenizer, processes)
     learner = make_learner(sharding, models, optimizer, config, device, processes)
-    _place(judge, device)
+    place_judge(judge, device)
     keep_freed_memory(device)
     rate = learner.own_rate if config.learning_rate is None else config.learning_rate
     config = replace(config, learning_rate=rate, precision=dtype_name(models.compute.dtype))
     return Loop(config, judge, sampler, feed, encoder, models, learner, processes, Passes(processes))
 
-# %% ../../nbs/session/setup.ipynb #1f654492
+# %% ../../nbs/session/setup.ipynb #e628572f
 def _shown(value: object) -> str:
     return name_of(value) if callable(value) or hasattr(value, "judge") else repr(value)
 
@@ -173,7 +166,7 @@ def checked_edit(
 
 
 def apply_edit(loop: Loop, config: Config, judge: Judge | None, sampler: Sampler) -> None:
-    _place(judge, device_of(loop.models.policy))
+    place_judge(judge, device_of(loop.models.policy))
     before = vars(loop.config) | {"judge": loop.judge, "sampler": loop.sampler}
     if (config.seed, config.shuffle) != (loop.config.seed, loop.config.shuffle):
         loop.feed = loop.feed.reseeded(config.seed if config.shuffle else None)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Snapshot', 'cloned', 'live_state', 'detached', 'restore', 'forked']
 
-# %% ../../nbs/session/state.ipynb #f2a5151d
+# %% ../../nbs/session/state.ipynb #5037b33b
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ import pandas as pd
 from torch import Tensor
 
 from ..config import Config
-from ..judging._asking import Judge
+from ..judging._interface import Judge
 from ..models._pair import Weights, own_weights
 from ..models._shards import collected
 from ..records._samples import Position

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['person_of', 'Labelling', 'labelling']
 
-# %% ../../nbs/widgets/labelling.ipynb #3ac9ce6e
+# %% ../../nbs/widgets/labelling.ipynb #90952f06
 from ..errors import ConfigError
-from ..judging._human import Card, HumanJudge
+from ..judging._human import Card, LabelQueue, label_queue
 from ..records._text import Html
 from ._board import Board, board
 from ._markup import button, card, duel, empty, hint, join, row, tag
 from ._part import Local, Page, Part, View, Watched
 
-# %% ../../nbs/widgets/labelling.ipynb #646fcf31
+# %% ../../nbs/widgets/labelling.ipynb #600371b9
 _CHOICES = {
     "left": ("← Left", "arrowleft 1"),
     "tie": ("↓ Tie", "arrowdown t"),
@@ -22,9 +22,8 @@ _CHOICES = {
 }
 
 
-def person_of(session: Watched) -> HumanJudge | None:
-    judge = getattr(session, "judge", None)
-    return judge if isinstance(judge, HumanJudge) else None
+def person_of(session: Watched) -> LabelQueue | None:
+    return label_queue(getattr(session, "judge", None))
 
 
 def _buttons(shown: Card | None, can_undo: bool) -> Html:
@@ -36,7 +35,7 @@ def _buttons(shown: Card | None, can_undo: bool) -> Html:
     keys = tag("span.odpo-hint.odpo-unfocused", "Click in this panel to use the keys.")
     return row(*choices, undo, tag("span.odpo-gap"), keys)
 
-# %% ../../nbs/widgets/labelling.ipynb #390317ef
+# %% ../../nbs/widgets/labelling.ipynb #24764ca0
 class Labelling(Part):
     name, title, keys = "labelling", "Labelling", True
 
@@ -45,32 +44,36 @@ class Labelling(Part):
         self._undone = False
 
     def stamp(self, view: View) -> object:
-        judge = person_of(view.session)
-        return judge and (id(judge), judge._version)
+        queue = person_of(view.session)
+        return queue and (id(queue), queue.version)
 
     def page(self, view: View) -> Page:
-        if (judge := person_of(view.session)) is None:
+        if (queue := person_of(view.session)) is None:
             return Page(Html(""))
-        with judge._lock:
-            shown, waiting, done = next(iter(judge._queue.values()), None), len(judge._queue), len(judge._labels)
+        progress = queue.progress()
+        shown = progress.card
         head = row(
-            tag("span.odpo-step", judge._criterion), tag("span.odpo-gap"), hint(f"{waiting} to go · {done} done")
+            tag("span.odpo-step", queue.criterion),
+            tag("span.odpo-gap"),
+            hint(f"{progress.waiting} to go · {progress.done} done"),
         )
         busy = view.session.status in ("running", "waiting")
         rest = empty("The next pairs are on their way." if busy else "Run the session to get pairs to label.")
         body = duel(shown.prompt, [card("left", shown.left), card("right", shown.right)]) if shown else rest
         note = "If a step has trained on this pair, it stands. Your new label replaces the old one in the record."
-        return Page(join([head, body, _buttons(shown, done > 0), hint(note) if self._undone and shown else None]))
+        return Page(
+            join([head, body, _buttons(shown, progress.done > 0), hint(note) if self._undone and shown else None])
+        )
 
     def on_label(self, view: View, value: str) -> None:
         choice, _, key = value.partition(" ")
-        if judge := person_of(view.session):
-            judge._label(key, choice)
+        if queue := person_of(view.session):
+            queue.label(key, choice)
         self._undone = False
 
     def on_undo(self, view: View, value: str) -> None:
-        if judge := person_of(view.session):
-            judge._undo()
+        if queue := person_of(view.session):
+            queue.undo()
         self._undone = True
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Points', 'Mixing', 'mix']
 
-# %% ../../nbs/widgets/mix.ipynb #8ed14df4
+# %% ../../nbs/widgets/mix.ipynb #c917ebd5
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from ..errors import StateError
-from ..judging._asking import needs_person
+from ..judging._interface import needs_person
 from ..plots._lines import Pen
 from ._board import Board, board
 from ._charts import figure, framed

@@ -4,6 +4,7 @@ import pytest
 
 from odpo_kit import HumanJudge, Session
 from odpo_kit.errors import JudgeError, OdpoWarning, StateError, StorageError
+from odpo_kit.judging._human import label_queue
 from tests import tiny
 
 PROMPTS = [f"prompt {n}" for n in range(4)]
@@ -15,8 +16,8 @@ def longer(card):
 
 
 def label_all(judge, choose=longer):
-    for card in list(judge._queue.values()):
-        judge._label(card.key, choose(card))
+    for card in list(label_queue(judge)._waiting.values()):
+        label_queue(judge).label(card.key, choose(card))
 
 
 def labelled(judge, prompts=PROMPTS, pairs=PAIRS, choose=longer):
@@ -55,31 +56,31 @@ def test_a_second_click_on_the_same_card_labels_nothing():
     judge = HumanJudge()
     with pytest.raises(StateError):
         judge.judge(PROMPTS, PAIRS)
-    key = next(iter(judge._queue))
-    judge._label(key, "left")
-    judge._label(key, "right")
-    assert list(judge.to_frame().choice) == ["left"] and len(judge._queue) == 3
+    key = label_queue(judge).progress().card.key
+    label_queue(judge).label(key, "left")
+    label_queue(judge).label(key, "right")
+    assert list(judge.to_frame().choice) == ["left"] and label_queue(judge).progress().waiting == 3
 
 
 def test_labels_and_undos_come_back_from_disk_past_a_cut_off_line(tmp_path):
     judge = labelled(HumanJudge(), PROMPTS[:2], PAIRS[:2])
-    judge._use_folder(tmp_path)
+    label_queue(judge).use_folder(tmp_path)
     with (tmp_path / "labels.jsonl").open("a") as stream:
         stream.write('{"prompt": "cut')
-    labelled(judge)._undo()
+    label_queue(labelled(judge)).undo()
     again = HumanJudge()
     with pytest.warns(OdpoWarning, match="Line 3"):
-        again._use_folder(tmp_path)
+        label_queue(again).use_folder(tmp_path)
     assert again.to_frame().equals(judge.to_frame()) and again.judge(PROMPTS[:3], PAIRS[:3]) == [1, 0, 1]
 
 
 def test_a_label_that_cannot_be_written_does_not_count(tmp_path):
     judge = HumanJudge()
-    judge._use_folder(tmp_path)
+    label_queue(judge).use_folder(tmp_path)
     (tmp_path / "labels.jsonl").mkdir()
     with pytest.raises(StorageError, match="label again"):
         labelled(judge)
-    assert len(judge._queue) == 4 and judge.to_frame().empty
+    assert label_queue(judge).progress().waiting == 4 and judge.to_frame().empty
 
 
 class First:
@@ -116,17 +117,17 @@ def test_a_waiting_session_can_be_paused_stopped_and_loaded_without_losing_a_lab
     with tiny.session(tiny.folder(tmp_path / "model"), judge=judge, output_dir=tmp_path / "run") as session:
         session.start(1)
         until(lambda: session.status == "waiting")
-        judge._label(next(iter(judge._queue)), "left")
+        label_queue(judge).label(label_queue(judge).progress().card.key, "left")
         session.pause()
         assert session.status == "paused"
         session.save()
         session.stop()
-        assert (session.status, session.global_step, judge._ready()) == ("idle", 0, True)
+        assert (session.status, session.global_step, label_queue(judge).ready()) == ("idle", 0, True)
     again = HumanJudge()
     with Session.load(tmp_path / "run", dataset=tiny.PROMPTS, judge=again) as loaded:
         loaded.start(1)
         until(lambda: loaded.status == "waiting")
-        assert len(again._queue) == 3 and again.to_frame().equals(judge.to_frame())
+        assert label_queue(again).progress().waiting == 3 and again.to_frame().equals(judge.to_frame())
 
 
 def test_labels_on_chats_export_as_chats_and_train_offline():
