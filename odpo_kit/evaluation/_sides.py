@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sides']
 
-# %% ../../nbs/evaluation/sides.ipynb #7c7908aa
+# %% ../../nbs/evaluation/sides.ipynb #cbd1564d
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -22,7 +22,7 @@ from ..models._logps import all_logps, exact_kl
 from ..records._results import Answer, Comparison, Evaluation
 from ..records._samples import Completion, Prompt, Samples
 from ..records._scores import Tokens
-from ..sampling._sampler import CompletionGenerator
+from ..sampling._generator import CompletionGenerator
 
 # %% ../../nbs/evaluation/sides.ipynb #5f856504
 @dataclass(frozen=True)

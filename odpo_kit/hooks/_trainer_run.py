@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unpatched', 'TrainerRun']
 
-# %% ../../nbs/hooks/trainer_run.ipynb #6ebfb515
+# %% ../../nbs/hooks/trainer_run.ipynb #12b4803c
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ from ..models._loading import Model, load_tokenizer
 from ..models._processes import Processes
 from ..models._shards import shallow_tree
 from ..records._samples import Samples
-from ..sampling._sampler import CompletionGenerator, evaluation_seed_keys, text_encoder_of
+from ..sampling._generator import CompletionGenerator, evaluation_seed_keys, text_encoder_of
 
 # %% ../../nbs/hooks/trainer_run.ipynb #a2a924a2
 def unpatched(model: Model) -> Model:

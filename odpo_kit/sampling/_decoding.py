@@ -65,21 +65,21 @@ class _Cache:
         moved = dict(zip(gaps, movers, strict=True))
         return [moved.get(row, row) for row in range(len(rows))]
 
-# %% ../../nbs/sampling/decoding.ipynb #8c1b175a
-def _decode(runner: Model, requests: Sequence[Request], drawing: SamplingParams) -> list[SampledTokens]:
+# %% ../../nbs/sampling/decoding.ipynb #8f7abec2
+def _decode(runner: Model, requests: Sequence[Request], params: SamplingParams) -> list[SampledTokens]:
     device, tree = device_of(runner), Tree.of([request.ids for request in requests])
-    cache, head = _Cache(tree, drawing.max_new_tokens, device), runner.get_output_embeddings()
+    cache, head = _Cache(tree, params.max_new_tokens, device), runner.get_output_embeddings()
     tokens, positions = torch.tensor([tree.tokens, tree.positions], device=device)
     states = hidden_states(runner, tokens, positions, cache.read_prompts)[[path[-1] for path in tree.paths]]
     seeds, lengths = torch.tensor([[request.seed, len(request.ids)] for request in requests], device=device).T
     results = [SampledTokens([]) for _ in requests]
     live = list(results)
-    for position in range(drawing.max_new_tokens):
-        tokens = draw(head(states), seeds, position, drawing)
+    for position in range(params.max_new_tokens):
+        tokens = draw(head(states), seeds, position, params)
         for result, token in zip(live, tokens.tolist(), strict=True):
             result.ids.append(token)
-        going = [row for row, result in enumerate(live) if result.ids[-1] not in drawing.stop_ids]
-        if not going or position + 1 == drawing.max_new_tokens:
+        going = [row for row, result in enumerate(live) if result.ids[-1] not in params.stop_ids]
+        if not going or position + 1 == params.max_new_tokens:
             break
         if len(going) < len(live):
             order = cache.keep(going)
@@ -88,7 +88,7 @@ def _decode(runner: Model, requests: Sequence[Request], drawing: SamplingParams)
         cache.written += 1
     return results
 
-# %% ../../nbs/sampling/decoding.ipynb #51c463f5
+# %% ../../nbs/sampling/decoding.ipynb #53f8e5f9
 def most_rows(model: Model, tokens: int, compute: Compute) -> int:
     """How many rows of that many cached tokens to decode at once."""
     config, device = model.config.get_text_config(), device_of(model)
@@ -113,10 +113,10 @@ def _parts(requests: Sequence[Request], rows: int, nodes: int) -> Iterator[Seque
 
 
 def decode_tree(
-    model: Model, requests: Sequence[Request], drawing: SamplingParams, compute: Compute, rows: int
+    model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, rows: int
 ) -> list[SampledTokens]:
     runner, device = tree_view(model, compute), device_of(model)
     prepare_products(runner, compute.dtype, done=shorten_blocks(runner, compute.dtype))
     with compute.autocast(device):
         parts = _parts(requests, rows, nodes=2048 if device.type == "cpu" else 16384)
-        return [result for part in parts for result in _decode(runner, part, drawing)]
+        return [result for part in parts for result in _decode(runner, part, params)]

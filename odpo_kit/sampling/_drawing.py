@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = ['hashed', 'Request', 'SampledTokens', 'SamplingParams', 'draw']
 
-# %% ../../nbs/sampling/drawing.ipynb #95483600
+# %% ../../nbs/sampling/drawing.ipynb #0723e975
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# %% ../../nbs/sampling/drawing.ipynb #0afe4e75
+from ..errors import ConfigError
+
+# %% ../../nbs/sampling/drawing.ipynb #72b2b198
 def hashed(*parts: object) -> int:
     """A 63-bit number that depends on `parts` alone."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
@@ -29,15 +32,43 @@ class SampledTokens(NamedTuple):
     logps: list[float] | None = None  # at temperature 1, from an engine other than the trainer's
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    temperature: float
-    top_k: int
-    top_p: float
-    max_new_tokens: int
-    stop_ids: frozenset[int]
+    """How a `Sampler` is to draw tokens, and when it is to stop.
 
-# %% ../../nbs/sampling/drawing.ipynb #b66635cf
+    A session fills it in from its options. Change one with `dataclasses.replace`, which keeps the other fields.
+
+    Args:
+        max_new_tokens: The most tokens in a completion, the stop token included.
+        temperature: Divides the logits. 0 takes the likeliest token.
+        top_k: Draw from this many of the likeliest tokens. 0 means all.
+        top_p: Of those, draw from the fewest whose probabilities add up to this.
+        stop_ids: The tokens that end a completion.
+
+    Example:
+        params = SamplingParams(max_new_tokens=8, temperature=0.7, stop_ids=frozenset({tokenizer.eos_token_id}))
+        TorchSampler().generate(model, [tokenizer.encode(prompts[0])], params, seeds=[0])
+    """
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    stop_ids: frozenset[int] = frozenset()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_new_tokens, int) or self.max_new_tokens < 1:
+            raise ConfigError(f"max_new_tokens must be a whole number, 1 or more; got {self.max_new_tokens!r}.")
+        if not isinstance(self.temperature, int | float) or not self.temperature >= 0:
+            raise ConfigError(f"temperature must be a number, 0 or more; got {self.temperature!r}.")
+        if not isinstance(self.top_k, int) or self.top_k < 0:
+            raise ConfigError(f"top_k must be a whole number, 0 or more; got {self.top_k!r}.")
+        if not isinstance(self.top_p, int | float) or not 0 < self.top_p <= 1:
+            raise ConfigError(f"top_p must be a number above 0 and up to 1; got {self.top_p!r}.")
+        if not isinstance(self.stop_ids, Collection):
+            raise ConfigError(f"stop_ids must be a set of token ids; got {self.stop_ids!r}.")
+
+# %% ../../nbs/sampling/drawing.ipynb #14458f0d
 def _mixed(bits: Tensor) -> Tensor:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
         bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor  # int64 wraps, as the mixer expects
@@ -50,16 +81,16 @@ def _waiting_times(seeds: Tensor, position: int, tokens: Tensor) -> Tensor:
     return -torch.log1p(-uniform)
 
 
-def draw(logits: Tensor, seeds: Tensor, position: int, drawing: SamplingParams) -> Tensor:
+def draw(logits: Tensor, seeds: Tensor, position: int, params: SamplingParams) -> Tensor:
     """One token for each row of `logits`, (rows, vocabulary)."""
-    if drawing.temperature == 0:
+    if params.temperature == 0:
         return logits.argmax(1)
-    if drawing.top_k or drawing.top_p < 1:
-        logits, tokens = logits.topk(min(drawing.top_k or logits.shape[1], logits.shape[1]))
+    if params.top_k or params.top_p < 1:
+        logits, tokens = logits.topk(min(params.top_k or logits.shape[1], logits.shape[1]))
     else:
         tokens = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
-    logps = (logits.float() / drawing.temperature).log_softmax(1)
-    if drawing.top_p < 1:
-        logps = logps.masked_fill(logps.exp().cumsum(1) - logps.exp() >= drawing.top_p, -torch.inf)
+    logps = (logits.float() / params.temperature).log_softmax(1)
+    if params.top_p < 1:
+        logps = logps.masked_fill(logps.exp().cumsum(1) - logps.exp() >= params.top_p, -torch.inf)
     first = (logps - _waiting_times(seeds, position, tokens).log()).argmax(1, keepdim=True)
     return tokens.gather(1, first)[:, 0]

@@ -31,7 +31,7 @@ def base_url(url: object) -> str:
         raise ConfigError("url must be the server's address, such as 'http://127.0.0.1:8000', with no password in it.")
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
-# %% ../../nbs/sampling/vllm_client.ipynb #3f517f2c
+# %% ../../nbs/sampling/vllm_client.ipynb #74e51201
 _QUICK, _AT_ONCE = 30.0, 256  # seconds; requests
 
 
@@ -70,14 +70,12 @@ class Client:
     def set_label(self, label: str) -> None:
         self.call("/update_weight_version", {"new_version": label}, quick=True)
 
-    def draw(self, requests: Sequence[Request], drawing: SamplingParams, salt: str) -> list[SampledTokens]:
+    def draw(self, requests: Sequence[Request], params: SamplingParams, salt: str) -> list[SampledTokens]:
         def one(request: Request) -> SampledTokens:
             wishes = {"cache_salt": salt, "return_token_ids": True, "return_tokens_as_token_ids": True}
-            answer = self.call(
-                "/v1/completions", {"prompt": request.ids, **wishes, **request_options(request, drawing)}
-            )
+            answer = self.call("/v1/completions", {"prompt": request.ids, **wishes, **request_options(request, params)})
             choice = answer["choices"][0]
-            return checked(choice["token_ids"] or [], (choice["logprobs"] or {}).get("token_logprobs", []), drawing)
+            return checked(choice["token_ids"] or [], (choice["logprobs"] or {}).get("token_logprobs", []), params)
 
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:

@@ -94,7 +94,7 @@ FIXED = {
     "data_parallel_size": 1,
 }
 
-# %% ../../nbs/sampling/vllm_engine.ipynb #46f141f6
+# %% ../../nbs/sampling/vllm_engine.ipynb #e9563668
 class Engine:
     def __init__(self) -> None:
         self._llm: Any = None
@@ -127,15 +127,15 @@ class Engine:
         self._llm.reset_prefix_cache()
         self._stamp = WeightsVersion(model)
 
-    def draw(self, requests: Sequence[Request], drawing: SamplingParams) -> list[SampledTokens]:
+    def draw(self, requests: Sequence[Request], params: SamplingParams) -> list[SampledTokens]:
         if not requests:
             return []
         prompts = [{"prompt_token_ids": request.ids, "cache_salt": self._salt} for request in requests]
         kind = import_vllm().SamplingParams
-        options = [kind(detokenize=False, **request_options(request, drawing)) for request in requests]
+        options = [kind(detokenize=False, **request_options(request, params)) for request in requests]
         with torch.cuda.device(self._gpu):
             outputs = [result.outputs[0] for result in self._llm.generate(prompts, options, use_tqdm=False)]
-        return [checked(output.token_ids, _logps(output), drawing) for output in outputs]
+        return [checked(output.token_ids, _logps(output), params) for output in outputs]
 
     def stop(self) -> None:
         from vllm.distributed import destroy_distributed_environment, destroy_model_parallel

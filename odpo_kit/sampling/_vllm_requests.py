@@ -12,19 +12,19 @@ from typing import Any
 from ..errors import ConfigError, StateError
 from ._drawing import Request, SampledTokens, SamplingParams
 
-# %% ../../nbs/sampling/vllm_requests.ipynb #35683aad
+# %% ../../nbs/sampling/vllm_requests.ipynb #3b6fc2b0
 GO_ON = "A session can go on without vLLM after session.set(sampler=TorchSampler())."
 
 
-def request_options(request: Request, drawing: SamplingParams) -> dict[str, Any]:
+def request_options(request: Request, params: SamplingParams) -> dict[str, Any]:
     """Under the names that vLLM's `SamplingParams` and its server have in common."""
     return {
         "seed": request.seed,
-        "temperature": drawing.temperature,
-        "top_k": drawing.top_k,
-        "top_p": drawing.top_p,
-        "max_tokens": drawing.max_new_tokens,
-        "stop_token_ids": sorted(drawing.stop_ids),
+        "temperature": params.temperature,
+        "top_k": params.top_k,
+        "top_p": params.top_p,
+        "max_tokens": params.max_new_tokens,
+        "stop_token_ids": sorted(params.stop_ids),
         "ignore_eos": True,
         "logprobs": 0,  # of the drawn token, and of no other
         "min_p": 0.0,
@@ -34,9 +34,9 @@ def request_options(request: Request, drawing: SamplingParams) -> dict[str, Any]
         "watermarking": False,
     }
 
-# %% ../../nbs/sampling/vllm_requests.ipynb #239f52de
-def check_room(requests: Sequence[Request], drawing: SamplingParams, limit: int) -> None:
-    needed = max((len(request.ids) for request in requests), default=0) + drawing.max_new_tokens
+# %% ../../nbs/sampling/vllm_requests.ipynb #f2fe19ae
+def check_room(requests: Sequence[Request], params: SamplingParams, limit: int) -> None:
+    needed = max((len(request.ids) for request in requests), default=0) + params.max_new_tokens
     if needed > limit:
         raise ConfigError(
             f"The longest prompt and max_new_tokens come to {needed} tokens, and vLLM's max_model_len is {limit}. "
@@ -44,10 +44,10 @@ def check_room(requests: Sequence[Request], drawing: SamplingParams, limit: int)
         )
 
 
-def checked(ids: Sequence[int], logps: Sequence[float], drawing: SamplingParams) -> SampledTokens:
-    if not ids or not (ids[-1] in drawing.stop_ids or len(ids) == drawing.max_new_tokens) or len(logps) != len(ids):
+def checked(ids: Sequence[int], logps: Sequence[float], params: SamplingParams) -> SampledTokens:
+    if not ids or not (ids[-1] in params.stop_ids or len(ids) == params.max_new_tokens) or len(logps) != len(ids):
         raise StateError(
-            f"vLLM broke off a completion after {len(ids)} of {drawing.max_new_tokens} tokens. "
+            f"vLLM broke off a completion after {len(ids)} of {params.max_new_tokens} tokens. "
             f"See that it has no limit or stop tokens of its own, and that nothing aborts its requests. {GO_ON}"
         )
     return SampledTokens(list(ids), list(logps))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VLLMSampler']
 
-# %% ../../nbs/sampling/vllm_sampler.ipynb #55d55c1d
+# %% ../../nbs/sampling/vllm_sampler.ipynb #f178eaef
 import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from ..models._loading import Model, Tokenizer
 from ..models._processes import Processes
 from ._drawing import Request, SampledTokens, SamplingParams
 from ._engine_weights import check_servable
-from ._sampler import Sampler
+from ._sampler import BuiltInSampler, Sampler
 from ._vllm_engine import FIXED, Engine, check_harmless, engine_config, generators_kept, import_vllm
 from ._vllm_requests import GO_ON, check_room
 
@@ -58,11 +58,11 @@ class _Slot:
 
 _SLOT = _Slot()
 
-# %% ../../nbs/sampling/vllm_sampler.ipynb #3538c06f
+# %% ../../nbs/sampling/vllm_sampler.ipynb #edee5b58
 _CHOSEN_HERE = {*FIXED, "model", "tokenizer", "distributed_executor_backend"}
 
 
-class VLLMSampler(Sampler):
+class VLLMSampler(BuiltInSampler):
     """Samples with a vLLM engine in this process. `engine_options` go to `vllm.LLM`."""
 
     def __init__(self, gpu_memory_utilization: float = 0.55, **engine_options: Any) -> None:
@@ -78,7 +78,7 @@ class VLLMSampler(Sampler):
                 )
         self._options = {"gpu_memory_utilization": gpu_memory_utilization, **engine_options}
 
-    def _check(self, model: Model, tokenizer: Tokenizer, processes: Processes) -> None:
+    def check(self, model: Model, tokenizer: Tokenizer) -> None:
         check_servable(model)
         with generators_kept():
             check_harmless(model, self._options)
@@ -88,19 +88,19 @@ class VLLMSampler(Sampler):
                 raise ConfigError(f"vLLM has no engine option {name!r}. {_suggest(name, known)}")
 
     def _draw(
-        self, model: Model, requests: Sequence[Request], drawing: SamplingParams, compute: Compute, processes: Processes
+        self, model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, processes: Processes
     ) -> list[SampledTokens]:
         options = {"dtype": str(compute.dtype).removeprefix("torch."), "max_model_len": -1, **self._options}
         with _SLOT.lock, generators_kept():
             engine, _SLOT.user = _SLOT.engine(engine_config(model), options, processes), self
-            check_room(requests, drawing, min(processes.each(lambda: engine.longest)))
+            check_room(requests, params, min(processes.each(lambda: engine.longest)))
             with _SLOT.attempt("take the policy's weights"):
                 if not all(processes.each(lambda: engine.holds(model))):
                     processes.each(lambda: engine.load(model))
             with _SLOT.attempt("sample"):
-                return processes.map(lambda share: engine.draw(share, drawing), requests)
+                return processes.map(lambda share: engine.draw(share, params), requests)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         with _SLOT.lock:
             if _SLOT.user is self:
                 _SLOT.empty()

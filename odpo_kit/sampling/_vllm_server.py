@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VLLMServerSampler']
 
-# %% ../../nbs/sampling/vllm_server.ipynb #36f965b4
+# %% ../../nbs/sampling/vllm_server.ipynb #077fdb51
 import math
 import os
 import re
@@ -31,7 +31,7 @@ from ..models._loading import Model, Tokenizer
 from ..models._processes import Processes
 from ._drawing import Request, SampledTokens, SamplingParams
 from ._engine_weights import Weights, check_servable, plain_config, streaming
-from ._sampler import Sampler
+from ._sampler import BuiltInSampler
 from ._vllm_client import Client, base_url
 from ._vllm_requests import GO_ON, check_room
 
@@ -120,7 +120,7 @@ def _save(part: dict[str, Tensor], folder: Path) -> None:
     save_file(part, path, {"format": "pt"})
     path.chmod(0o644)
 
-# %% ../../nbs/sampling/vllm_server.ipynb #080b6872
+# %% ../../nbs/sampling/vllm_server.ipynb #8807f710
 class _Sent(NamedTuple):
     label: str
     stamp: WeightsVersion
@@ -131,7 +131,7 @@ class _Sent(NamedTuple):
 _TURNS: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # sessions in one process queue for a server
 
 
-class VLLMServerSampler(Sampler):
+class VLLMServerSampler(BuiltInSampler):
     """Samples with the vLLM server at `url`, and overwrites its weights with the policy's.
 
     `weights_dir` is a folder that the server sees under the same path; by default the system's temporary one.
@@ -147,12 +147,15 @@ class VLLMServerSampler(Sampler):
         self._folder = None if weights_dir is None else Path(weights_dir).expanduser().absolute()
         self._sent: _Sent | None = None
 
-    def _check(self, model: Model, tokenizer: Tokenizer, processes: Processes) -> None:
+    def check(self, model: Model, tokenizer: Tokenizer) -> None:
         check_servable(model)
-        processes.on_main(lambda: _inspect(self._client, model))
+        _inspect(self._client, model)
+
+    def _check(self, model: Model, tokenizer: Tokenizer, processes: Processes) -> None:
+        processes.on_main(lambda: self.check(model, tokenizer))
 
     def _draw(
-        self, model: Model, requests: Sequence[Request], drawing: SamplingParams, compute: Compute, processes: Processes
+        self, model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, processes: Processes
     ) -> list[SampledTokens]:
         def send(served: _Served) -> None:
             with streaming(model, served.untied) as weights:
@@ -162,7 +165,7 @@ class VLLMServerSampler(Sampler):
         with _TURNS[self._client.url]:
             if not processes.on_main(lambda: self._is_current(model)):
                 processes.each(partial(send, processes.on_main(lambda: self._served(model))))
-            return processes.on_main(lambda: self._sample(requests, drawing))
+            return processes.on_main(lambda: self._sample(requests, params))
 
     def _is_current(self, model: Model) -> bool:
         return self._sent is not None and self._sent.stamp.matches(model) and self._client.label() == self._sent.label
@@ -203,10 +206,10 @@ class VLLMServerSampler(Sampler):
             raise self._overwritten()
         self._client.call("/reset_prefix_cache", {}, quick=True)
 
-    def _sample(self, requests: Sequence[Request], drawing: SamplingParams) -> list[SampledTokens]:
+    def _sample(self, requests: Sequence[Request], params: SamplingParams) -> list[SampledTokens]:
         assert self._sent is not None
-        check_room(requests, drawing, self._sent.served.longest)
-        drawn = self._client.draw(requests, drawing, self._sent.label)
+        check_room(requests, params, self._sent.served.longest)
+        drawn = self._client.draw(requests, params, self._sent.label)
         if self._client.label() != self._sent.label:
             raise self._overwritten()
         return drawn

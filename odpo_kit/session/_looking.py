@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rows', 'Weights', 'held_out_sets', 'check_evaluation', 'Looking']
 
-# %% ../../nbs/session/looking.ipynb #7b3a6008
+# %% ../../nbs/session/looking.ipynb #133a2eef
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,7 +25,7 @@ from ..models._loading import Model
 from ..models._shards import gathered_in, whole
 from ..records._results import Comparison, Evaluation
 from ..records._samples import Prompt, Samples
-from ..sampling._sampler import CompletionGenerator, evaluation_seed_keys
+from ..sampling._generator import CompletionGenerator, evaluation_seed_keys
 from ._loop import Loop
 from ._metrics import pair_metrics
 from ._scoring import ReferenceCache

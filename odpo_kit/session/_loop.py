@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TRAINED_BY', 'Loop']
 
-# %% ../../nbs/session/loop.ipynb #ca346c51
+# %% ../../nbs/session/loop.ipynb #b69f899a
 import math
 import time
 import weakref
@@ -29,7 +29,8 @@ from ..records._pairs import Pairs
 from ..records._samples import Position, Prompt, Samples
 from ..records._scores import Scores, Step
 from ..records._text import counted
-from ..sampling._sampler import CompletionGenerator, Sampler, given_seed_keys
+from ..sampling._generator import CompletionGenerator, given_seed_keys
+from ..sampling._sampler import Sampler
 from ._interrupts import HeldInterrupt
 from ._learner import Learner
 from ._log import Log, completion_entries

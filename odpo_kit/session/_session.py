@@ -48,7 +48,7 @@ from ._runner import Runner
 from ._setup import apply_edit, checked_edit
 from ._state import Snapshot, detached, live_state
 
-# %% ../../nbs/session/session.ipynb #537b75d6
+# %% ../../nbs/session/session.ipynb #128001fb
 Kind = TypeVar("Kind")
 Location = str | os.PathLike[str]
 Weights = Mapping[str, Tensor]
@@ -269,7 +269,7 @@ class Session:
             if options.keys() & {"eval_steps", "judge"}:
                 check_evaluation(runner.eval_dataset, config.eval_steps, judge)
             if sampler is not runner.loop.sampler:
-                runner.loop.sampler._close()
+                runner.loop.sampler.close()
             apply_edit(runner.loop, config, judge, sampler)
             runner.edited()
 
@@ -326,7 +326,7 @@ class Session:
             if runner.has_unsaved_steps and runner.loop.processes.count == 1:  # several may not all get here
                 runner.save(self, None)
             runner.trackers.close()
-            runner.loop.sampler._close()
+            runner.loop.sampler.close()
             self._last, self._open_runner, self._goal = (runner.loop.config, runner.loop.step), None, None
         del runner
         gc.collect()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_feed', 'build_loop', 'note_edits', 'checked_edit', 'apply_edit']
 
-# %% ../../nbs/session/setup.ipynb #3cefc2f8
+# %% ../../nbs/session/setup.ipynb #cef9acdc
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -27,13 +27,14 @@ from ..models._loading import Model, Source, Tokenizer, load_model, load_tokeniz
 from ..models._pair import Models, load_reference
 from ..models._processes import Processes
 from ..records._samples import Prompt
-from ..sampling._sampler import Sampler, TorchSampler, text_encoder_of
+from ..sampling._generator import text_encoder_of
+from ..sampling._sampler import Sampler, TorchSampler, check_sampler
 from ._learner import MakeOptimizer
 from ._loop import TRAINED_BY, Loop
 from ._scoring import Passes
 from ._sharding import make_learner, pick_sharding
 
-# %% ../../nbs/session/setup.ipynb #4b201c10
+# %% ../../nbs/session/setup.ipynb #6ccb6ffa
 def _check_online(judge: Judge, feed: Feed, config: Config, processes: Processes) -> None:
     check_judge(judge)
     check_ranking(judge, config)
@@ -61,7 +62,9 @@ def _check_encoding(encoder: TextEncoder, feed: Feed, config: Config, online: bo
 
 def _check_sampler(sampler: object) -> None:
     if not isinstance(sampler, Sampler):
-        raise ConfigError(f"sampler must be a TorchSampler, VLLMSampler or VLLMServerSampler; got {sampler!r}.")
+        raise ConfigError(
+            f"sampler must be a TorchSampler, VLLMSampler, VLLMServerSampler or other Sampler; got {sampler!r}."
+        )
 
 
 def _tokenizer(source: Source, model: Model, given: Tokenizer | None) -> Tokenizer:
@@ -122,7 +125,7 @@ def build_loop(
         keep_reference or _needs_reference(config),
         (model, ref_model),
     )
-    sampler._check(models.policy, encoder.tokenizer, processes)
+    check_sampler(sampler, models.policy, encoder.tokenizer, processes)
     learner = make_learner(sharding, models, optimizer, config, device, processes)
     place_judge(judge, device)
     keep_freed_memory(device)
@@ -130,7 +133,7 @@ def build_loop(
     config = replace(config, learning_rate=rate, precision=dtype_name(models.compute.dtype))
     return Loop(config, judge, sampler, feed, encoder, models, learner, processes, Passes(processes))
 
-# %% ../../nbs/session/setup.ipynb #e628572f
+# %% ../../nbs/session/setup.ipynb #c43330a0
 def _shown(value: object) -> str:
     return name_of(value) if callable(value) or hasattr(value, "judge") else repr(value)
 
@@ -161,7 +164,7 @@ def checked_edit(
         prompt_room(loop.encoder, config)
     _check_sampler(sampler)
     if sampler is not loop.sampler:
-        sampler._check(loop.models.policy, loop.encoder.tokenizer, loop.processes)
+        check_sampler(sampler, loop.models.policy, loop.encoder.tokenizer, loop.processes)
     return config, judge, sampler
 
 

@@ -6,7 +6,7 @@ from odpo_kit.averaging import EMA, sync_reference
 from odpo_kit.errors import DataError
 from odpo_kit.evaluation import win_rate
 from odpo_kit.evaluation._statistics import interval
-from odpo_kit.sampling._sampler import CompletionGenerator
+from odpo_kit.sampling._generator import CompletionGenerator
 from tests import tiny
 from tests.judging.test_rewards import Fixed
 

@@ -90,7 +90,7 @@ def test_models_that_vllm_cannot_run_are_refused(make):
     prompted = get_peft_model(tiny.model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     for model, words in [(tiny.model("t5"), "encoder-decoder"), (quantized, "quantized"), (prompted, "merged")]:
         with pytest.raises(ModelError, match=words):
-            make()._check(model, None, None)
+            make().check(model, None)
 
 
 @pytest.mark.parametrize(

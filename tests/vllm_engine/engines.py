@@ -80,7 +80,7 @@ def draw(sampler, model, prompts=PROMPTS, *, seeds=None, processes=None, **optio
         **(dict(temperature=0.9, top_k=50, top_p=1, max_new_tokens=6, stop_ids=frozenset()) | options)
     )
     requests = [Request(ids, seed) for ids, seed in zip(prompts, seeds or range(len(prompts)), strict=True)]
-    return sampler._draw(model, requests, drawing, Compute(torch.float32), processes or Processes())
+    return sampler._complete(model, requests, drawing, Compute(torch.float32), processes or Processes())
 
 
 @torch.no_grad()

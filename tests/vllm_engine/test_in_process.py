@@ -25,13 +25,13 @@ def test_starting_sampling_and_closing_leave_the_process_as_it_was():
         return variables, generators, torch.set_num_threads, torch.get_default_dtype(), torch.is_grad_enabled()
 
     sampler, model = in_process(), policy()
-    sampler._check(model, None, None)
+    sampler.check(model, None)
     _SLOT.empty()
     torch.manual_seed(123), random.seed(123), np.random.seed(123)
     before = state()
     first = draw(sampler, model)
     assert state() == before
-    sampler._close()
+    sampler.close()
     assert not torch.distributed.is_initialized()
     assert draw(sampler, model) == first
 

@@ -27,7 +27,7 @@ for sampler in (in_process(), VLLMServerSampler(sys.argv[1])):
         assert [ids for ids, _ in drawn] == [ids for ids, _ in expected]
         assert gap(plain, drawn) < 1e-3
         assert draw(sampler, sharded, PROMPTS[:1], processes=processes)[0].ids == drawn[0].ids  # one process idles
-    sampler._close()
+    sampler.close()
     assert processes.each(lambda: processes.rank) == [0, 1]  # the group outlives the engine
 
     session = tiny.session(policy(), sampler=sampler, learning_rate=1e-2)
