@@ -24,14 +24,17 @@ from ..models._processes import Processes
 from ..records._samples import completions_of
 from ..records._text import TextFrame, as_text
 
-# %% ../../nbs/callbacks/completions.ipynb #b3919855
+# %% ../../nbs/callbacks/completions.ipynb #9b3343b8
 class _TableCallback(Callback):
-    _name: str
+    """Owns a table with a row for each held-out prompt at each step, and the options to sample with."""
+
+    _table_name: str
     _columns: Sequence[str]
 
     def __init__(self, trainer: Any, generation_config: Any, num_prompts: int | None) -> None:
         _whole(1).or_none().check("num_prompts", num_prompts)
-        self._options, self._num_prompts = sampling_options(generation_config), num_prompts
+        self._options = sampling_options(generation_config)
+        self._num_prompts = num_prompts
         self._rows: list[dict[str, Any]] = []
         if trainer is not None:
             if not hasattr(trainer, "eval_dataset"):
@@ -40,19 +43,26 @@ class _TableCallback(Callback):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each prompt at each step so far."""
-        return TextFrame(self._rows) if self._rows else TextFrame(columns=list(self._columns))
+        """A row for each prompt at each step so far. With a dict of evaluation sets, `dataset` names the set."""
+        if not self._rows:
+            return TextFrame(columns=list(self._columns))
+        return TextFrame(self._rows)
 
     def _held_out(self, dataset: Any) -> dict[str | None, list[dict[str, Any]]]:
         return held_out(dataset, self._num_prompts, type(self).__name__)
 
-    def _row(self, run: Run, dataset: str | None, *values: object) -> dict[str, Any]:
+    def _row(self, run: Run, set_name: str | None, *values: object) -> dict[str, Any]:
+        """A row of this step, with `values` for the columns after `step`."""
         row = dict(zip(self._columns, [run.global_step, *values], strict=True))
-        return row if dataset is None else row | {"dataset": dataset}
+        if set_name is not None:
+            row["dataset"] = set_name
+        return row
 
     def _record(self, run: Run, rows: Sequence[dict[str, Any]]) -> None:
-        self._rows = [*(row for row in self._rows if row["step"] != run.global_step), *rows]
-        run.log_table(self._name, self.table)
+        """Make `rows` the rows of this step, and send the table to the trackers."""
+        other_steps = [row for row in self._rows if row["step"] != run.global_step]
+        self._rows = [*other_steps, *rows]
+        run.log_table(self._table_name, self.table)
 
     def on_setup(self, run: Run) -> None:
         self._held_out(run.eval_dataset)
@@ -66,11 +76,27 @@ class _TableCallback(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._rows = list(state["rows"])
 
-# %% ../../nbs/callbacks/completions.ipynb #22fd53c4
+# %% ../../nbs/callbacks/completions.ipynb #744f7927
 class LogCompletionsCallback(_TableCallback):
-    """Keeps the policy's completions of the held-out prompts, every `freq` steps or else at each evaluation step."""
+    """Keeps the policy's completions of the held-out prompts in `table`, on a `Session` or a Trainer.
 
-    _name, _columns = "completions", ("step", "prompt", "completion")
+    The table has the columns `step`, `prompt` and `completion`, and also goes to Weights & Biases and Comet.
+
+    Args:
+        trainer: A Trainer to check at once for prompts to complete. It is not needed otherwise.
+        generation_config: A dict of sampling options, or a `GenerationConfig`, which is greedy unless it sets
+            `do_sample`. By default a session's own options, or on a Trainer the defaults of `Config`.
+        num_prompts: How many rows to take from the start of `eval_dataset`; all by default.
+        freq: Steps between completions; by default the steps between evaluations.
+
+    Example:
+        log = LogCompletionsCallback(num_prompts=2, freq=1)
+        Session(model, prompts, reward, tokenizer=tokenizer, eval_dataset=prompts, callbacks=[log]).step()
+        log.table
+    """
+
+    _table_name = "completions"
+    _columns = ("step", "prompt", "completion")
 
     def __init__(
         self,
@@ -89,23 +115,57 @@ class LogCompletionsCallback(_TableCallback):
             raise ConfigError("LogCompletionsCallback does not know how often to log. Give it freq, or set eval_steps.")
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
-        every = self._freq or run.eval_steps
-        if every and run.global_step % every == 0:
-            rows = [
-                self._row(run, name, as_text(prompt.content), completion.text)
-                for name, prompts in self._held_out(run.eval_dataset).items()
-                for prompt, completion in completions_of(run.complete(prompts, **self._options))
-            ]
-            self._record(run, rows)
+        interval = self._freq or run.eval_steps
+        if not interval or run.global_step % interval != 0:
+            return
+        rows = []
+        for set_name, prompts in self._held_out(run.eval_dataset).items():
+            samples = run.complete(prompts, **self._options)
+            for prompt, completion in completions_of(samples):
+                rows.append(self._row(run, set_name, as_text(prompt.content), completion.text))
+        self._record(run, rows)
 
-# %% ../../nbs/callbacks/completions.ipynb #e07dc51a
+# %% ../../nbs/callbacks/completions.ipynb #ed2800d3
 _RATES = ("win_rate", "win_rate_low", "win_rate_high", "lc_win_rate", "avg_win_prob")
 
 
-class WinRateCallback(_TableCallback):
-    """Logs how often `judge` prefers the policy to the reference, or to the starting model if there is none."""
+def _figures_to_log(
+    figures: Mapping[str, float], set_name: str | None, already_logged: Mapping[str, float]
+) -> dict[str, float]:
+    """`figures` under the names of their set, with NaN for each rate already logged that they lack."""
+    prefix = "eval_" if set_name is None else f"eval_{set_name}_"
+    named = {prefix + rate: math.nan for rate in _RATES if prefix + rate in already_logged}
+    for name, value in figures.items():
+        named[prefix + name.removeprefix("eval_")] = value
+    return named
 
-    _name, _columns = "win_rate_completions", ("step", "prompt", "reference_model", "policy", "winner_index")
+# %% ../../nbs/callbacks/completions.ipynb #31220aa9
+class WinRateCallback(_TableCallback):
+    """Logs how often a judge prefers the policy to the reference, on a `Session` or a Trainer.
+
+    It logs `eval_win_rate` and the figures beside it at step 0 and at each evaluation, in place of a session's
+    own. A run with no reference is compared with its starting model. The verdicts are kept in `table`: `step`,
+    `prompt`, `reference_model`, `policy` and `winner_index`, which is 1 for the policy, 0 for the reference,
+    0.5 for a tie and -1 for a failed verdict.
+
+    Args:
+        judge: A pairwise judge or a reward, but not a person.
+        trainer: A Trainer to check at once for prompts to complete. It is not needed otherwise.
+        generation_config: A dict of sampling options, or a `GenerationConfig`, which is greedy unless it sets
+            `do_sample`. By default a session's own options, or on a Trainer the defaults of `Config`.
+        num_prompts: How many rows to take from the start of `eval_dataset`; all by default.
+        shuffle_order: Passed to a pairwise judge, against its bias for a position.
+        use_soft_judge: Ask a pairwise judge for probabilities, and log `eval_avg_win_prob` too.
+
+    Example:
+        wins = WinRateCallback(reward, num_prompts=2)
+        watching = dict(eval_dataset=prompts, eval_steps=1, callbacks=[wins])
+        Session(model, prompts, reward, tokenizer=tokenizer, **watching).step()
+        wins.table
+    """
+
+    _table_name = "win_rate_completions"
+    _columns = ("step", "prompt", "reference_model", "policy", "winner_index")
 
     def __init__(
         self,
@@ -128,7 +188,9 @@ class WinRateCallback(_TableCallback):
                 "use_soft_judge asks a pairwise judge for probabilities; a reward has none. Leave it out."
             )
         super().__init__(trainer, generation_config, num_prompts)
-        self._judge, self._shuffle_order, self._soft = judge, shuffle_order, use_soft_judge
+        self._judge = judge
+        self._shuffle_order = shuffle_order
+        self._soft = use_soft_judge
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
@@ -139,23 +201,22 @@ class WinRateCallback(_TableCallback):
     def on_evaluate(self, run: Run, metrics: Mapping[str, float]) -> None:
         figures: dict[str, float] = {}
         rows = []
-        for name, prompts in self._held_out(run.eval_dataset).items():
-            prefix = "eval_" if name is None else f"eval_{name}_"
-            found, table = self._duel(run, prompts)
-            figures |= {prefix + rate: math.nan for rate in _RATES if prefix + rate in metrics}
-            figures |= {prefix + key.removeprefix("eval_"): value for key, value in found.items()}
-            verdicts = zip(
-                *(table[key].tolist() for key in ("prompt", "reference", "policy", "winner_index")), strict=True
-            )
-            rows += [self._row(run, name, as_text(prompt), *rest) for prompt, *rest in verdicts]
+        for set_name, prompts in self._held_out(run.eval_dataset).items():
+            set_figures, verdicts = self._judge_prompts(run, prompts)
+            figures |= _figures_to_log(set_figures, set_name, already_logged=metrics)
+            columns = [verdicts[name].tolist() for name in ("prompt", "reference", "policy", "winner_index")]
+            for prompt, reference, policy, winner in zip(*columns, strict=True):
+                rows.append(self._row(run, set_name, as_text(prompt), reference, policy, winner))
         run.log(figures)
         self._record(run, rows)
 
-    def _duel(self, run: Run, prompts: Sequence[dict[str, Any]]) -> tuple[dict[str, float], pd.DataFrame]:
-        theirs, ours = (
-            completions_of(run.complete(prompts, reference=which, **self._options)) for which in (True, False)
-        )
-        duels = [(prompt, first, second) for (prompt, first), (_, second) in zip(theirs, ours, strict=True)]
+    def _judge_prompts(self, run: Run, prompts: Sequence[dict[str, Any]]) -> tuple[dict[str, float], pd.DataFrame]:
+        """Have both models complete `prompts`, and return the judge's figures and verdicts."""
+        by_reference = completions_of(run.complete(prompts, reference=True, **self._options))
+        by_policy = completions_of(run.complete(prompts, **self._options))
+        duels = []
+        for (prompt, reference), (_, policy) in zip(by_reference, by_policy, strict=True):
+            duels.append((prompt, reference, policy))
         device = device_of(run.model)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             result = judge_duels(self._judge, duels, Processes.join(device), self._soft, self._shuffle_order)

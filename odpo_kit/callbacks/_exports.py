@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Written', 'export', 'push']
 
-# %% ../../nbs/callbacks/exports.ipynb #e4efc185
+# %% ../../nbs/callbacks/exports.ipynb #966dc7bd
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,41 +16,52 @@ from ..errors import ModelError, StorageError, _warn
 from ..hooks._callback import Run
 from ..models._compute import device_of
 from ..models._copies import with_weights
+from ..models._loading import Model
 from ..models._processes import Processes
 from ..models._saving import move_in, push_folder, staging, write_model
 
-# %% ../../nbs/callbacks/exports.ipynb #f46a90be
-Written = dict[Path, tuple[int, int]]
+# %% ../../nbs/callbacks/exports.ipynb #3d6ecc52
+Written = dict[Path, tuple[int, int]]  # each file's size and time of change
 
 
-def _mark(path: Path) -> tuple[int, int]:
-    return path.stat().st_size, path.stat().st_mtime_ns
+def _size_and_time(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
-def export(run: Run, weights: Mapping[str, Tensor], folder: Path, note: str, earlier: Written | None = None) -> Written:
-    """Save the policy with `weights` in `folder`. Every process calls this, and the main one writes."""
+def _delete_unchanged(earlier: Written, folder: Path) -> None:
+    for path, signature in earlier.items():
+        if path.parent == folder and path.is_file() and _size_and_time(path) == signature:
+            path.unlink()
+
+
+def _policy_with(run: Run, weights: Mapping[str, Tensor]) -> Model:
+    """A view of the policy with `weights`, refused if tied weights would get different values."""
     model = with_weights(run.model, weights)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in weights and not torch.equal(parameter.cpu(), weights[name].cpu()):
             raise ModelError(f"{name!r} is tied to another weight in the policy but not in the target. Use merge().")
+    return model
 
-    model, run_card = run.for_export(model)
-    card = "\n\n".join(filter(None, [run_card, note]))
+
+def export(run: Run, weights: Mapping[str, Tensor], folder: Path, note: str, earlier: Written | None = None) -> Written:
+    """Save the policy with `weights` in `folder`. Every process calls this, and the main one writes."""
+    model, run_card = run.for_export(_policy_with(run, weights))
+    card = f"{run_card}\n\n{note}" if run_card else note
 
     def write() -> Written:
         with staging(folder) as stage:
             write_model(model, run.tokenizer, stage, card)
-            marks = {folder / path.name: _mark(path) for path in stage.iterdir() if path.is_file()}
-            for path, mark in (earlier or {}).items():
-                if path.parent == folder and path.is_file() and _mark(path) == mark:
-                    path.unlink()
+            written = {folder / path.name: _size_and_time(path) for path in stage.iterdir() if path.is_file()}
+            _delete_unchanged(earlier or {}, folder)
             move_in(stage, folder)
-        return marks
+        return written
 
     return Processes.join(device_of(run.model)).on_main(write)
 
-# %% ../../nbs/callbacks/exports.ipynb #89176530
+# %% ../../nbs/callbacks/exports.ipynb #7e7f46d9
 def push(run: Run, folder: Path, repo_id: str) -> None:
+    """Upload `folder` to the Hub from the main process. A failure is a warning."""
     if run.is_main_process:
         try:
             push_folder(folder, repo_id)

@@ -20,39 +20,49 @@ from rich.text import Text
 
 from ..hooks._callback import Callback, Run
 
-# %% ../../nbs/callbacks/progress.ipynb #afd75a1e
+# %% ../../nbs/callbacks/progress.ipynb #5d5563ae
 def metric_tables(metrics: Mapping[str, float]) -> Columns:
+    """A small table for each group of metrics, side by side."""
     tables: dict[str, Table] = {}
     for name, value in metrics.items():
-        group, _, rest = name.replace("eval_", "eval/", 1).partition("/")
-        title = group if rest else "train"
-        if title not in tables:
-            tables[title] = Table(Column(Text(title)), Column(justify="right"), box=None)
-        tables[title].add_row(Text(rest or name), f"{value:.4g}")
+        group, _, short_name = name.replace("eval_", "eval/", 1).partition("/")
+        if not short_name:
+            group = "train"
+            short_name = name
+        if group not in tables:
+            tables[group] = Table(Column(Text(group)), Column(justify="right"), box=None)
+        tables[group].add_row(Text(short_name), f"{value:.4g}")
     return Columns(tables.values(), padding=(1, 2))
 
-# %% ../../nbs/callbacks/progress.ipynb #c658150b
+# %% ../../nbs/callbacks/progress.ipynb #26e3d6a2
+_TITLES = {"train": "Training", "evaluate": "Evaluation"}
+
+
 class _Display:
-    def __init__(self) -> None:
-        console = Console()
-        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    """Owns what is on the screen: the bars and the latest value of each metric."""
+
+    def __init__(self, console: Console) -> None:
+        columns = [TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()]
         self.bars = Progress(*columns, console=console)
         self.tasks: dict[str, TaskID] = {}
         self.metrics: dict[str, float] = {}
+        self.last_drawn = 0.0
         self.live = Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
         self.live.start()
         console.show_cursor()
-        self.drawn = 0.0
 
-    def move(self, task: str, done: int, total: int | None) -> None:
+    def set_progress(self, task: str, done: int, total: int | None) -> None:
         if task not in self.tasks:
-            self.tasks[task] = self.bars.add_task({"train": "Training", "evaluate": "Evaluation"}[task], total=total)
+            self.tasks[task] = self.bars.add_task(_TITLES[task], total=total)
         self.bars.update(self.tasks[task], completed=done, total=total)
 
+    def set_metrics(self, metrics: Mapping[str, float]) -> None:
+        self.metrics |= {name: value for name, value in metrics.items() if isinstance(value, Real)}
+
     def draw(self, at_once: bool = False) -> None:
-        if at_once or time.monotonic() - self.drawn > 0.1:
+        if at_once or time.monotonic() - self.last_drawn > 0.1:
             self.live.update(Group(self.bars, metric_tables(self.metrics)), refresh=True)
-            self.drawn = time.monotonic()
+            self.last_drawn = time.monotonic()
 
     def close(self) -> None:
         self.draw(at_once=True)
@@ -60,32 +70,40 @@ class _Display:
         if not self.live.console.is_terminal:
             self.live.console.line()
 
-
+# %% ../../nbs/callbacks/progress.ipynb #18861b65
 class RichProgressCallback(Callback):
-    """Shows training and evaluation bars and the latest metrics, in place of the run's own bar."""
+    """Shows progress bars and the latest metrics in a terminal, in place of the run's own bar.
+
+    Example:
+        session = Session(model, prompts, reward, tokenizer=tokenizer, callbacks=[RichProgressCallback()])
+        session.run(1)
+    """
 
     draws_progress = True
     _display: _Display | None = None
 
-    def _shown(self) -> _Display:
-        self._display = self._display or _Display()
+    def _open_display(self) -> _Display:
+        if self._display is None:
+            self._display = _Display(Console())
         return self._display
 
     def on_progress(self, run: Run, task: str, done: int, total: int | None) -> None:
         if run.is_main_process:
-            self._shown().move(task, done, total)
-            self._shown().draw(at_once=task == "evaluate" and done in (0, total))
-
-    def _show(self, run: Run, metrics: Mapping[str, float], at_once: bool) -> None:
-        if run.is_main_process:
-            self._shown().metrics |= {name: value for name, value in metrics.items() if isinstance(value, Real)}
-            self._shown().draw(at_once)
+            display = self._open_display()
+            display.set_progress(task, done, total)
+            display.draw(at_once=task == "evaluate" and done in (0, total))
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._show(run, metrics, at_once=False)
 
     def on_evaluate(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._show(run, metrics, at_once=True)
+
+    def _show(self, run: Run, metrics: Mapping[str, float], at_once: bool) -> None:
+        if run.is_main_process:
+            display = self._open_display()
+            display.set_metrics(metrics)
+            display.draw(at_once)
 
     def on_end(self, run: Run) -> None:
         if self._display is not None:

@@ -14,13 +14,17 @@ from ..data._feed import Feed, all_rows
 from ..errors import ConfigError, DataError
 from ..records._samples import Position
 
-# %% ../../nbs/callbacks/prompts.ipynb #4fed62ea
+# %% ../../nbs/callbacks/prompts.ipynb #b88c59e0
 def _first_rows(dataset: Any, limit: int | None, pairs: bool) -> list[dict[str, Any]]:
-    rows = Feed(dataset, pairs=pairs).batch(Position(), limit)[0] if limit else all_rows(dataset, pairs=pairs)
-    return [row for _, row in rows]
+    if limit:
+        numbered, _ = Feed(dataset, pairs=pairs).batch(Position(), limit)
+    else:
+        numbered = all_rows(dataset, pairs=pairs)
+    return [row for _, row in numbered]
 
 
-def _prompt_rows(dataset: Any, limit: int | None, who: str) -> list[dict[str, Any]]:
+def _prompt_rows(dataset: Any, limit: int | None, callback_name: str) -> list[dict[str, Any]]:
+    """The rows of one set, read as prompts or else as pairs."""
     try:
         return _first_rows(dataset, limit, pairs=False)
     except DataError as error:
@@ -30,44 +34,60 @@ def _prompt_rows(dataset: Any, limit: int | None, who: str) -> list[dict[str, An
             rows = []
         if rows and all("prompt" in row for row in rows):
             return rows
-        raise DataError(f"{who} reads its prompts from eval_dataset. {error}") from error
+        raise DataError(f"{callback_name} reads its prompts from eval_dataset. {error}") from error
 
 
-def held_out(dataset: Any, limit: int | None, who: str) -> dict[str | None, list[dict[str, Any]]]:
+def held_out(dataset: Any, limit: int | None, callback_name: str) -> dict[str | None, list[dict[str, Any]]]:
     """The rows of each named set; a single set has the name None."""
     if dataset is None:
-        raise ConfigError(f"{who} needs prompts to complete. Give the session or the Trainer an eval_dataset.")
-    named = isinstance(dataset, Mapping) and not dataset.keys() & {"prompt", "chosen"}
-    return {name: _prompt_rows(rows, limit, who) for name, rows in (dataset if named else {None: dataset}).items()}
+        raise ConfigError(
+            f"{callback_name} needs prompts to complete. Give the session or the Trainer an eval_dataset."
+        )
+    is_dict_of_sets = isinstance(dataset, Mapping) and "prompt" not in dataset and "chosen" not in dataset
+    sets = dataset if is_dict_of_sets else {None: dataset}
+    return {name: _prompt_rows(rows, limit, callback_name) for name, rows in sets.items()}
 
-# %% ../../nbs/callbacks/prompts.ipynb #98fafd24
+# %% ../../nbs/callbacks/prompts.ipynb #a2ed3e4c
 _READ = {"do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length"}
 _HARMLESS = {"transformers_version", "use_cache", "cache_implementation", "output_attentions", "output_hidden_states"}
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
 
 
-def _translated(given: Mapping[str, Any]) -> dict[str, Any]:
-    for name, value in given.items():
-        known = name in _READ | _HARMLESS or name.startswith("_") or name.endswith("_token_id")
-        if not known and _NEUTRAL.get(name) != value:
+def _check_supported(settings: Mapping[str, Any]) -> None:
+    """Refuse a setting of `generate` that would change the text and that the sampler lacks."""
+    for name, value in settings.items():
+        if name in _READ or name in _HARMLESS or name.startswith("_") or name.endswith("_token_id"):
+            continue
+        if _NEUTRAL.get(name) != value:
             raise ConfigError(
                 f"generation_config sets {name}, which this sampler lacks. It reads {', '.join(sorted(_READ))}."
             )
-    options = {name: given.get(name, usual) for name, usual in {"temperature": 1.0, "top_k": 50, "top_p": 1.0}.items()}
-    length = given.get("max_new_tokens", given.get("max_length"))
-    return (
-        options
-        | ({} if given.get("do_sample") else {"temperature": 0.0})
-        | ({"max_new_tokens": length} if length else {})
-    )
+
+
+def _from_generation_config(generation_config: Any) -> dict[str, Any]:
+    """The sampling options that mean what `generation_config` means to `generate`."""
+    settings = {name: value for name, value in generation_config.to_dict().items() if value is not None}
+    _check_supported(settings)
+    options = {
+        "temperature": settings.get("temperature", 1.0),
+        "top_k": settings.get("top_k", 50),
+        "top_p": settings.get("top_p", 1.0),
+    }
+    if not settings.get("do_sample"):
+        options["temperature"] = 0.0
+    length = settings.get("max_new_tokens", settings.get("max_length"))
+    if length:
+        options["max_new_tokens"] = length
+    return options
 
 
 def sampling_options(generation_config: Any) -> dict[str, Any]:
+    """Checked options for `run.complete`, from a `GenerationConfig`, a dict or None."""
     if hasattr(generation_config, "to_dict"):
-        options = _translated({name: value for name, value in generation_config.to_dict().items() if value is not None})
+        options = _from_generation_config(generation_config)
     elif isinstance(generation_config, Mapping | None):
         options = dict(generation_config or {})
     else:
         raise ConfigError(f"generation_config must be a GenerationConfig or a dict; got {generation_config!r}.")
-    _changed(Config(), options, _LOOKING)
+    _changed(Config(), options, _LOOKING)  # a wrong name or value fails now, not at the first evaluation
     return options

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SyncRefModelCallback', 'BEMACallback', 'MergeModelCallback']
 
-# %% ../../nbs/callbacks/weights.ipynb #cf6b89db
+# %% ../../nbs/callbacks/weights.ipynb #a275d32e
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,38 +24,78 @@ from ._exports import Written, export, push
 from ..config import _FLAG, _Rule, _whole
 from ..errors import ConfigError, StateError, _warn
 from ..hooks._callback import Callback, Run
+from ..hooks._trainer_run import TrainerRun
 
-# %% ../../nbs/callbacks/weights.ipynb #e8730595
+# %% ../../nbs/callbacks/weights.ipynb #54001453
 class SyncRefModelCallback(Callback):
-    """Every `ref_model_sync_steps`, moves the reference the share `ref_model_mixup_alpha` of the way to the policy."""
+    """Moves the reference toward the policy at fixed intervals, on a `Session` or a Trainer.
+
+    Each sync makes the reference `(1 - alpha) * reference + alpha * policy`.
+
+    Args:
+        ref_model: The model to move, if the run shows no reference of its own.
+        ref_model_sync_steps: Steps between syncs.
+        ref_model_mixup_alpha: The share `alpha` of the way to the policy, from 0 to 1.
+
+    Example:
+        sync = SyncRefModelCallback(ref_model_sync_steps=1, ref_model_mixup_alpha=0.5)
+        Session(model, prompts, reward, tokenizer=tokenizer, callbacks=[sync]).step()
+    """
 
     def __init__(
         self, ref_model: nn.Module | None = None, ref_model_sync_steps: int = 512, ref_model_mixup_alpha: float = 0.6
     ) -> None:
-        _Rule("a loaded model", lambda v: isinstance(v, nn.Module)).or_none().check("ref_model", ref_model)
+        _Rule("a loaded model", lambda value: isinstance(value, nn.Module)).or_none().check("ref_model", ref_model)
         _whole(1).check("ref_model_sync_steps", ref_model_sync_steps)
         FRACTION.check("ref_model_mixup_alpha", ref_model_mixup_alpha)
-        self._ref_model, self._every, self._alpha = ref_model, ref_model_sync_steps, ref_model_mixup_alpha
+        self._ref_model = ref_model
+        self._interval = ref_model_sync_steps
+        self._alpha = ref_model_mixup_alpha
 
-    def _moving(self, run: Run) -> nn.Module:
+    def on_setup(self, run: Run) -> None:
+        check_pair(run.model, self._reference_to_move(run))
+
+    def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
+        if run.global_step % self._interval == 0:
+            sync_reference(run.model, self._reference_to_move(run), self._alpha)
+
+    def _reference_to_move(self, run: Run) -> nn.Module:
         reference = self._ref_model if run.ref_model is None else run.ref_model
-        if reference is None or getattr(run, "_precomputes_reference", False):
+        precomputed = isinstance(run, TrainerRun) and run.precomputes_reference
+        if reference is None or precomputed:
             raise ConfigError(
                 "SyncRefModelCallback has no reference to move. In a session, use a loss that has one; "
                 "give a Trainer a ref_model, and do not precompute its log-probs."
             )
+        if isinstance(run, TrainerRun):  # whose own checkpoints hold no reference
+            run.models.track_reference(reference)
         return reference
 
-    def on_setup(self, run: Run) -> None:
-        check_pair(run.model, self._moving(run))
-
-    def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
-        if run.global_step % self._every == 0:
-            sync_reference(run.model, self._moving(run), self._alpha)
-
-# %% ../../nbs/callbacks/weights.ipynb #a3a753e1
+# %% ../../nbs/callbacks/weights.ipynb #c067f8ef
 class BEMACallback(Callback):
-    """Keeps a bias-corrected moving average of the policy, and saves it in `<output_dir>/bema`."""
+    """Keeps a bias-corrected moving average of the policy, on a `Session` or a Trainer.
+
+    Whenever training ends it saves the average in `<output_dir>/bema`, as an adapter under LoRA. A run too short
+    for an update warns and saves nothing.
+
+    Args:
+        update_freq: Steps between updates.
+        ema_power: The share of the live weights in each update falls as `(lag + multiplier * step) ** -ema_power`.
+        bias_power: The size of the correction falls as `(lag + multiplier * step) ** -bias_power`.
+        lag: The offset in both schedules.
+        update_after: The step whose weights the average starts from.
+        multiplier: The factor on the step in both schedules.
+        min_ema_multiplier: The least share of the live weights in an update.
+        device: Where the average is kept.
+
+    Attributes:
+        update_steps: The steps at which the average has been updated.
+
+    Example:
+        bema = BEMACallback(update_freq=1)
+        Session(model, prompts, reward, tokenizer=tokenizer, callbacks=[bema], output_dir="run").run(2)
+        bema.update_steps
+    """
 
     replayable = True
 
@@ -77,13 +117,22 @@ class BEMACallback(Callback):
         self.update_steps: list[int] = []
 
     def weights(self) -> dict[str, Tensor]:
-        """The average so far, for `session.compare(prompts, weights=...)` and the like."""
+        """The average so far: the trained parameters, in float32.
+
+        Example:
+            bema = BEMACallback(update_freq=1)
+            session = Session(model, prompts, reward, tokenizer=tokenizer, callbacks=[bema])
+            session.step()
+            session.compare(prompts, weights=bema.weights())
+        """
         if self._bema is None:
             raise StateError("This BEMACallback has not seen a run yet. Pass it in callbacks=[...] and train.")
         return self._bema.weights()
 
     def on_start(self, run: Run) -> None:
-        self._bema, self.update_steps, self._written = BEMAState(self._schedule, self._device), [], {}
+        self.update_steps = []
+        self._written = {}
+        self._bema = BEMAState(self._schedule, self._device)
         self._bema.start(run.model, run.global_step)
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
@@ -96,23 +145,49 @@ class BEMACallback(Callback):
         if not self.update_steps:
             _warn(f"{self._schedule.too_short()} Nothing is saved in bema/.")
         elif run.output_dir is not None:
+            folder = Path(run.output_dir, "bema").expanduser()
             note = f"These weights are the run's BEMA average as of step {self.update_steps[-1]}."
-            self._written = export(run, self.weights(), Path(run.output_dir, "bema").expanduser(), note, self._written)
+            self._written = export(run, self.weights(), folder, note, self._written)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"bema": self._bema and self._bema.state_dict(), "update_steps": self.update_steps}
+        average = None if self._bema is None else self._bema.state_dict()
+        return {"bema": average, "update_steps": self.update_steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.update_steps, self._written = list(state["update_steps"]), {}
-        self._bema = BEMAState(self._schedule, self._device) if state["bema"] else None
-        if self._bema is not None:
+        self.update_steps = list(state["update_steps"])
+        self._written = {}
+        self._bema = None
+        if state["bema"]:
+            self._bema = BEMAState(self._schedule, self._device)
             self._bema.load_state_dict(state["bema"])
 
-# %% ../../nbs/callbacks/weights.ipynb #987701f8
-class MergeModelCallback(Callback):
-    """Writes a merge of the policy and `target` into the last checkpoint, or into each.
+# %% ../../nbs/callbacks/weights.ipynb #1c2511a2
+def _repository_name(output_dir: str | None, folder: Path) -> str:
+    """The default name for a merge written into `folder`, which is a checkpoint or the run's own."""
+    run_name = Path(os.path.abspath(output_dir or "")).name
+    folder_name = folder.resolve().name
+    if folder_name == run_name:
+        return f"{run_name}-merged"
+    return f"{run_name}-{folder_name}-merged"
 
-    `weights` are the policy's and the target's. `push_to_hub` is a repository id, or True to name one after the folder.
+# %% ../../nbs/callbacks/weights.ipynb #b4303b17
+class MergeModelCallback(Callback):
+    """Writes a merge of the policy and another model into checkpoints, on a `Session` or a Trainer.
+
+    The merge is a whole model, in `merged/` inside the last checkpoint. The run needs an `output_dir`.
+
+    Args:
+        method: `"linear"`, `"slerp"`, `"task_arithmetic"`, `"ties"` or `"dare_ties"`. The last three take the
+            starting model as their base.
+        weights: The policy's weight and the target's; half and half by default.
+        density: The share of the changes that `"ties"` and `"dare_ties"` keep.
+        target: A model, a folder, a Hub id or a state dict; by default the starting model.
+        merge_at_every_checkpoint: Write a merge into each checkpoint, not only the last.
+        push_to_hub: A repository id, or True for `<run's folder>-<checkpoint>-merged`. A failed upload is a warning.
+
+    Example:
+        merging = MergeModelCallback(weights=[0.75, 0.25])
+        Session(model, prompts, reward, tokenizer=tokenizer, callbacks=[merging], output_dir="run").run(1)
     """
 
     def __init__(
@@ -126,44 +201,53 @@ class MergeModelCallback(Callback):
     ) -> None:
         self._weights = checked_options(2, method, (0.5, 0.5) if weights is None else weights, density)
         _FLAG.check("merge_at_every_checkpoint", merge_at_every_checkpoint)
-        _Rule("True, False or a repository id", lambda v: isinstance(v, bool | str)).check("push_to_hub", push_to_hub)
-        self._method, self._density, self._target = method, density, target
-        self._at_every, self._push, self._accepted = merge_at_every_checkpoint, push_to_hub, False
+        flag_or_id = _Rule("True, False or a repository id", lambda value: isinstance(value, bool | str))
+        flag_or_id.check("push_to_hub", push_to_hub)
+        self._method = method
+        self._density = density
+        self._target = target
+        self._at_every_checkpoint = merge_at_every_checkpoint
+        self._push_to_hub = push_to_hub
+        self._joined_a_run = False
 
     def on_setup(self, run: Run) -> None:
-        if run.output_dir is None and not self._accepted:  # a fork needs no folder
+        if run.output_dir is None and not self._joined_a_run:  # a fork needs no folder
             raise ConfigError("MergeModelCallback writes into checkpoints, and this run has none. Set output_dir.")
-        self._accepted = True
+        self._joined_a_run = True
         with Reader() as reader:
-            sources = {"the policy": run.model} | ({} if self._target is None else {"the target": self._target})
-            checked_sources([reader.open(source, label) for label, source in sources.items()])
+            sources = [reader.open(run.model, "the policy")]
+            if self._target is not None:
+                sources.append(reader.open(self._target, "the target"))
+            checked_sources(sources)
 
     def on_start(self, run: Run) -> None:
         if self._target is None or self._method in NEED_BASE:
             run.starting_model()  # a Trainer keeps it only if asked now
 
     def on_save(self, run: Run, path: Path) -> None:
-        if self._at_every:
+        if self._at_every_checkpoint:
             self._write(run, Path(path))
 
     def on_end(self, run: Run) -> None:
-        if run.last_checkpoint is not None:
-            if not (self._at_every and (run.last_checkpoint / "merged").is_dir()):
-                self._write(run, run.last_checkpoint)
+        checkpoint = run.last_checkpoint
+        if checkpoint is not None:
+            already_merged = self._at_every_checkpoint and (checkpoint / "merged").is_dir()
+            if not already_merged:
+                self._write(run, checkpoint)
         elif run.output_dir is not None:
             self._write(run, Path(run.output_dir))
         else:
             _warn("MergeModelCallback wrote nothing, since this run has no output_dir. Use merge(), or give it one.")
 
     def _write(self, run: Run, folder: Path) -> None:
+        """Merge the live weights, save the result in `folder`, and upload it if asked to."""
         base = run.starting_model() if self._method in NEED_BASE else None
         target = run.starting_model() if self._target is None else self._target
         merged = merge([run.model, target], self._method, weights=self._weights, base=base, density=self._density)
         other = "the starting model" if self._target is None else "another model"
         note = f"These weights are a {self._method} merge of the policy and {other}, with weights {self._weights}."
         export(run, merged, folder / "merged", note)
-        if self._push:
-            own_name = "-".join(
-                dict.fromkeys([Path(os.path.abspath(run.output_dir or "")).name, folder.resolve().name])
-            )
-            push(run, folder / "merged", self._push if isinstance(self._push, str) else f"{own_name}-merged")
+        if self._push_to_hub is True:
+            push(run, folder / "merged", _repository_name(run.output_dir, folder))
+        elif self._push_to_hub:
+            push(run, folder / "merged", self._push_to_hub)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['write_tree', 'read_tree', 'write_state', 'read_state']
 
-# %% ../../nbs/hooks/state.ipynb #18e4a2c6
+# %% ../../nbs/hooks/state.ipynb #93d82d05
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,85 +20,109 @@ from safetensors.torch import load_file, save_file
 
 from ..errors import StorageError
 
-# %% ../../nbs/hooks/state.ipynb #0c53ab11
-class _Writer:
+# %% ../../nbs/hooks/state.ipynb #8036f97a
+class _TreeEncoder:
+    """Turns one nested value into JSON. Owns the tensors met on the way, and writes each table as it comes."""
+
     def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name, self._frames = folder, name, 0
+        self.folder = folder
+        self.name = name
         self.tensors: dict[str, torch.Tensor] = {}
         self._storages: set[int] = set()
-
-    def _tensor(self, value: torch.Tensor, path: str) -> dict[str, str]:
-        value = value.detach().cpu().contiguous()
-        if value.untyped_storage().data_ptr() in self._storages or value.untyped_storage().nbytes() != value.nbytes:
-            value = value.clone()  # safetensors refuses tensors that share memory
-        key = path if path not in self.tensors else f"{path}#{len(self.tensors)}"
-        self.tensors[key] = value
-        self._storages.add(value.untyped_storage().data_ptr())
-        return {"tensor": key}
+        self._frame_count = 0
 
     def encode(self, value: Any, path: str) -> Any:
+        """The JSON for `value`, which lies at `path` in the whole."""
         if isinstance(value, torch.Tensor):
-            return self._tensor(value, path)
+            return self._encode_tensor(value, path)
         if isinstance(value, np.ndarray):
-            return {"array": self._tensor(torch.from_numpy(value.copy()), path)}
+            return {"array": self._encode_tensor(torch.from_numpy(value.copy()), path)}
         if isinstance(value, pd.DataFrame):
-            self._frames += 1
-            value.to_parquet(self._folder / f"{self._name}-{self._frames}.parquet")
-            return {"frame": self._frames}
+            self._frame_count += 1
+            value.to_parquet(self.folder / f"{self.name}-{self._frame_count}.parquet")
+            return {"frame": self._frame_count}
         if isinstance(value, Mapping):
-            return {
-                "dict": [[self.encode(key, path), self.encode(item, f"{path}/{key}")] for key, item in value.items()]
-            }
+            entries = []
+            for key, item in value.items():
+                entries.append([self.encode(key, path), self.encode(item, f"{path}/{key}")])
+            return {"dict": entries}
         if isinstance(value, list | tuple):
             items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
-        value = value.item() if isinstance(value, np.generic) else value
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"float": str(value)}
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        raise StorageError(
-            f"{path} holds a {type(value).__name__}, which cannot be stored. "
-            "Keep state as numbers, strings, tensors and DataFrames, in lists and dicts."
-        )
+        return _encode_scalar(value, path)
+
+    def _encode_tensor(self, tensor: torch.Tensor, path: str) -> dict[str, str]:
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() in self._storages or storage.nbytes() != tensor.nbytes:
+            tensor = tensor.clone()  # safetensors refuses tensors that share memory
+        key = f"{path}#{len(self.tensors)}" if path in self.tensors else path
+        self.tensors[key] = tensor
+        self._storages.add(tensor.untyped_storage().data_ptr())
+        return {"tensor": key}
+
+
+def _encode_scalar(value: object, path: str) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise StorageError(
+        f"{path} holds a {type(value).__name__}, which cannot be stored. "
+        "Keep state as numbers, strings, tensors and DataFrames, in lists and dicts."
+    )
 
 
 def write_tree(folder: Path, name: str, value: object) -> Any:
     """Write the tensors and tables of `value` into `folder`, and return the JSON that describes it."""
-    writer = _Writer(folder, name)
-    described = writer.encode(value, name)
-    if writer.tensors:
-        save_file(writer.tensors, folder / f"{name}.safetensors")
+    encoder = _TreeEncoder(folder, name)
+    described = encoder.encode(value, name)
+    if encoder.tensors:
+        save_file(encoder.tensors, folder / f"{name}.safetensors")
     return described
 
-
+# %% ../../nbs/hooks/state.ipynb #450df24f
 def read_tree(folder: Path, name: str, described: Any) -> Any:
+    """The value that `write_tree` wrote into `folder` and described."""
     file = folder / f"{name}.safetensors"
     tensors = load_file(file) if file.exists() else {}
 
     def decode(node: Any) -> Any:
+        if isinstance(node, list):
+            return [decode(item) for item in node]
         if not isinstance(node, dict):
-            return [decode(item) for item in node] if isinstance(node, list) else node
-        ((tag, content),) = node.items()
-        readers: dict[str, Callable[[], Any]] = {
-            "tensor": lambda: tensors[content].clone(),  # off the file, and aligned as the original was
-            "array": lambda: decode(content).numpy(),
-            "frame": lambda: pd.read_parquet(folder / f"{name}-{int(content)}.parquet"),
-            "dict": lambda: {decode(key): decode(item) for key, item in content},
-            "tuple": lambda: tuple(decode(content)),
-            "float": lambda: float(content),
-        }
-        return readers[tag]()
+            return node
+        [(tag, content)] = node.items()
+        match tag:
+            case "tensor":
+                return tensors[content].clone()  # off the file, and aligned as the original was
+            case "array":
+                return decode(content).numpy()
+            case "frame":
+                return pd.read_parquet(folder / f"{name}-{int(content)}.parquet")
+            case "dict":
+                return {decode(key): decode(item) for key, item in content}
+            case "tuple":
+                return tuple(decode(content))
+            case "float":
+                return float(content)
+        raise KeyError(tag)
 
     return decode(described)
 
-# %% ../../nbs/hooks/state.ipynb #d42e732c
+# %% ../../nbs/hooks/state.ipynb #e3db1f90
 def write_state(state: object, folder: Path) -> None:
-    (folder / "state.json").write_text(json.dumps(write_tree(folder, "state", state)))
+    """Write `state` into a folder of its own."""
+    described = write_tree(folder, "state", state)
+    (folder / "state.json").write_text(json.dumps(described))
 
 
 def read_state(folder: Path) -> Any:
+    """Read what `write_state` wrote."""
     try:
-        return read_tree(folder, "state", json.loads((folder / "state.json").read_text()))
+        described = json.loads((folder / "state.json").read_text())
+        return read_tree(folder, "state", described)
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise StorageError(f"The state in {str(folder)!r} is damaged ({error}). Use an earlier checkpoint.") from error

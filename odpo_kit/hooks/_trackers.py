@@ -17,73 +17,92 @@ import pandas as pd
 from ..errors import ConfigError, MissingExtraError, _suggest, _warn
 from ..records._text import as_text
 
-# %% ../../nbs/hooks/trackers.ipynb #25600053
+# %% ../../nbs/hooks/trackers.ipynb #91fad13f
 _EXTRAS = {"wandb": "wandb", "comet_ml": "comet"}
 
 
 def _tracker_class(name: str, output_dir: str | None) -> Any:
-    from accelerate.tracking import LOGGER_TYPE_TO_CLASS as known
+    """accelerate's class for the tracker `name`, once it is known to be usable."""
+    from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
-    if not isinstance(name, str) or name not in known:
-        raise ConfigError(f"report_to names {name!r}, which is not a tracker. {_suggest(name, known)}")
-    if known[name].__module__ == "accelerate.tracking" and find_spec(name) is None:
-        extra = f"Install odpo-kit's '{_EXTRAS[name]}' extra, or run" if name in _EXTRAS else "Run"
-        raise MissingExtraError(f"report_to names {name!r}, which is not installed. {extra}: pip install {name}")
-    if known[name].requires_logging_directory and output_dir is None:
+    if not isinstance(name, str) or name not in LOGGER_TYPE_TO_CLASS:
+        raise ConfigError(f"report_to names {name!r}, which is not a tracker. {_suggest(name, LOGGER_TYPE_TO_CLASS)}")
+    tracker_class = LOGGER_TYPE_TO_CLASS[name]
+    if tracker_class.__module__ == "accelerate.tracking" and find_spec(name) is None:
+        advice = f"Install odpo-kit's '{_EXTRAS[name]}' extra, or run" if name in _EXTRAS else "Run"
+        raise MissingExtraError(f"report_to names {name!r}, which is not installed. {advice}: pip install {name}")
+    if tracker_class.requires_logging_directory and output_dir is None:
         raise ConfigError(f"{name} writes its logs into the run's folder; set output_dir.")
-    return known[name]
+    return tracker_class
 
-# %% ../../nbs/hooks/trackers.ipynb #5f4da926
-class _Link:
-    def __init__(self, kind: Any, output_dir: str | None, saved: Mapping[str, str]) -> None:
-        self.kind, self.output_dir, self.saved = kind, output_dir, dict(saved)
+# %% ../../nbs/hooks/trackers.ipynb #a6c655fb
+class _TrackedRun:
+    """Owns one of accelerate's trackers, from `start` on, and the ids by which its run is found again."""
+
+    def __init__(self, tracker_class: Any, output_dir: str | None, ids: Mapping[str, str]) -> None:
+        self.tracker_class = tracker_class
+        self.output_dir = output_dir
+        self.ids = dict(ids)
         self.tracker: Any = None
 
     def start(self, config: Mapping[str, Any]) -> None:
-        names = (self.kind.name, self.output_dir) if self.kind.requires_logging_directory else ("odpo_kit",)
-        self.open(*names).store_init_configuration(dict(config))
+        """Open the run, and store the options in it."""
+        if self.tracker_class.requires_logging_directory:
+            self._open(self.tracker_class.name, self.output_dir)
+        else:
+            self._open("odpo_kit")
+        self.tracker.store_init_configuration(dict(config))
 
-    def open(self, *names: str | None, **options: Any) -> Any:
-        tracker = self.kind(*names, **options)
+    def _open(self, *arguments: str | None, **options: Any) -> None:
+        tracker = self.tracker_class(*arguments, **options)
         tracker.start()
-        self.tracker = tracker
-        return tracker
+        self.tracker = tracker  # only now, so that one which failed to start counts as closed
 
     def log(self, metrics: Mapping[str, float], step: int) -> None:
         self.tracker.log(dict(metrics), step=step)
 
     def log_table(self, name: str, frame: pd.DataFrame, step: int) -> None:
-        pass
+        """Most trackers take no tables."""
 
-# %% ../../nbs/hooks/trackers.ipynb #6be25247
-def _as_plain(frame: pd.DataFrame) -> pd.DataFrame:
+# %% ../../nbs/hooks/trackers.ipynb #8b099813
+def _with_text_prompts(frame: pd.DataFrame) -> pd.DataFrame:
     plain = pd.DataFrame(frame)
-    return plain.assign(prompt=plain["prompt"].map(as_text)) if "prompt" in plain else plain
+    if "prompt" not in plain:
+        return plain
+    return plain.assign(prompt=plain["prompt"].map(as_text))
 
 
 def wandb_table(frame: pd.DataFrame) -> Any:
+    """`frame` as a `wandb.Table`, with None for missing values."""
     import wandb
 
-    plain = _as_plain(frame).astype(object)
-    return wandb.Table(columns=list(plain.columns), data=plain.where(plain.notna(), None).to_numpy().tolist())
+    cells = _with_text_prompts(frame).astype(object)
+    cells = cells.where(cells.notna(), None)
+    return wandb.Table(columns=list(cells.columns), data=cells.to_numpy().tolist())
 
 
 def send_to_comet(experiment: Any, name: str, frame: pd.DataFrame, step: int) -> None:
+    """Log `frame` to a Comet experiment, as JSON."""
     experiment.set_step(step)
-    experiment.log_table(f"{name}.json", _as_plain(frame), orient="records")
+    experiment.log_table(f"{name}.json", _with_text_prompts(frame), orient="records")
 
-# %% ../../nbs/hooks/trackers.ipynb #2b49faaf
-class _Wandb(_Link):
+# %% ../../nbs/hooks/trackers.ipynb #aba14797
+class _WandbRun(_TrackedRun):
+    """Owns a run of Weights & Biases that is not the process's current one."""
+
     def start(self, config: Mapping[str, Any]) -> None:
         options: dict[str, Any] = {"reinit": "create_new", "config": dict(config)}
-        if self.saved:
-            options |= {"id": self.saved["id"], "resume": "allow"}
+        if self.ids:
+            options |= {"id": self.ids["id"], "resume": "allow"}
         if self.output_dir and "WANDB_DIR" not in os.environ:
             os.makedirs(self.output_dir, exist_ok=True)
             options["dir"] = self.output_dir
-        run = self.open(os.environ.get("WANDB_PROJECT", "odpo_kit"), **options).tracker
+        self._open(os.environ.get("WANDB_PROJECT", "odpo_kit"), **options)
+        run = self.tracker.tracker
         run.define_metric("*", step_metric="step")
-        self.saved |= {"id": run.id} | ({} if run.offline or run.disabled else {"url": run.url})
+        self.ids["id"] = run.id
+        if not (run.offline or run.disabled):
+            self.ids["url"] = run.url
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
         self.tracker.log({**metrics, "step": step})
@@ -91,27 +110,51 @@ class _Wandb(_Link):
     def log_table(self, name: str, frame: pd.DataFrame, step: int) -> None:
         self.log({name: wandb_table(frame)}, step)
 
+# %% ../../nbs/hooks/trackers.ipynb #3111cd90
+class _CometRun(_TrackedRun):
+    """Owns a Comet experiment that is not the process's current one."""
 
-class _Comet(_Link):
     def start(self, config: Mapping[str, Any]) -> None:
         from comet_ml.config import get_config, get_running_experiment, set_global_experiment
 
-        options = {"experiment_key": self.saved["id"], "mode": "get_or_create"} if self.saved else {"mode": "create"}
+        options = {"mode": "create"}
+        if self.ids:
+            options = {"mode": "get_or_create", "experiment_key": self.ids["id"]}
         current = get_running_experiment()
         set_global_experiment(None)
         try:
-            experiment = self.open(get_config("comet.project_name") or "odpo_kit", **options).tracker
+            self._open(get_config("comet.project_name") or "odpo_kit", **options)
         finally:
             set_global_experiment(current)
-        self.saved |= {"id": experiment.get_key()} | ({"url": experiment.url} if experiment.url else {})
+        experiment = self.tracker.tracker
+        self.ids["id"] = experiment.get_key()
+        if experiment.url:
+            self.ids["url"] = experiment.url
         self.tracker.store_init_configuration(dict(config))
 
     def log_table(self, name: str, frame: pd.DataFrame, step: int) -> None:
         send_to_comet(self.tracker.tracker, name, frame, step)
 
-# %% ../../nbs/hooks/trackers.ipynb #32b17a44
+# %% ../../nbs/hooks/trackers.ipynb #0493a649
+def _as_setting(value: object) -> object:
+    """An option in a form that every tracker stores."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return getattr(value, "__name__", None) or str(value)
+
+
+def _on_main_process() -> bool:
+    """Whether this process logs. Asking also sets up the state that accelerate's trackers insist on."""
+    from accelerate import PartialState
+
+    return bool(PartialState().is_main_process)
+
+# %% ../../nbs/hooks/trackers.ipynb #01b47992
+_RUN_CLASSES: dict[str, type[_TrackedRun]] = {"wandb": _WandbRun, "comet_ml": _CometRun}
+
+
 class Trackers:
-    """The trackers of one run."""
+    """Owns the tracked runs of one session, and the record of which have failed."""
 
     def __init__(
         self,
@@ -121,67 +164,59 @@ class Trackers:
         config: Mapping[str, Any],
         run_ids: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
-        self._config = {name: _setting(value) for name, value in config.items()}
-        self._links: dict[str, _Link] = {}
+        self._config = {name: _as_setting(value) for name, value in config.items()}
+        self._runs: dict[str, _TrackedRun] = {}
         self._warned: set[str] = set()
+        folder = output_dir and os.path.expanduser(output_dir)
+        run_ids = run_ids or {}
         for name in report_to:
-            kind = _tracker_class(name, output_dir)
-            link = {"wandb": _Wandb, "comet_ml": _Comet}.get(name, _Link)
-            self._links[name] = link(kind, output_dir and os.path.expanduser(output_dir), (run_ids or {}).get(name, {}))
+            tracker_class = _tracker_class(name, output_dir)
+            run_class = _RUN_CLASSES.get(name, _TrackedRun)
+            self._runs[name] = run_class(tracker_class, folder, run_ids.get(name, {}))
 
     def log(self, metrics: Mapping[str, float], step: int) -> None:
-        for name, link in self._started():
-            with self._guard(name):
-                link.log(metrics, step)
+        for tracker, run in self._open_runs().items():
+            with self._warn_on_failure(tracker):
+                run.log(metrics, step)
 
     def log_table(self, name: str, frame: pd.DataFrame, step: int) -> None:
-        for tracker, link in self._started():
-            with self._guard(tracker):
-                link.log_table(name, frame, step)
+        for tracker, run in self._open_runs().items():
+            with self._warn_on_failure(tracker):
+                run.log_table(name, frame, step)
 
     def urls(self) -> dict[str, str]:
         """The web page of each tracked run that has one."""
-        return {name: link.saved["url"] for name, link in self._links.items() if link.saved.get("url")}
+        return {name: run.ids["url"] for name, run in self._runs.items() if run.ids.get("url")}
 
     def run_ids(self) -> dict[str, dict[str, str]]:
         """What the `run_ids` argument takes to go on with the same tracked runs."""
-        return {name: dict(link.saved) for name, link in self._links.items() if link.saved}
+        return {name: dict(run.ids) for name, run in self._runs.items() if run.ids}
 
     def close(self) -> None:
-        for name, link in self._links.items():
-            tracker, link.tracker = link.tracker, None
+        """Finish the runs that are open."""
+        for name, run in self._runs.items():
+            tracker = run.tracker
+            run.tracker = None
             if tracker is not None:
-                with self._guard(name):
-                    _on_main_process()
+                with self._warn_on_failure(name):
+                    _on_main_process()  # a Trainer may have reset accelerate's state since the start
                     tracker.finish()
 
-    def _started(self) -> list[tuple[str, _Link]]:
-        if not self._links or not _on_main_process():
-            return []
-        for name, link in self._links.items():
-            if link.tracker is None and name not in self._warned:
-                with self._guard(name):
-                    link.start(self._config)
-        return [(name, link) for name, link in self._links.items() if link.tracker is not None]
+    def _open_runs(self) -> dict[str, _TrackedRun]:
+        """The runs to log to, started now if need be."""
+        if not self._runs or not _on_main_process():
+            return {}
+        for name, run in self._runs.items():
+            if run.tracker is None and name not in self._warned:
+                with self._warn_on_failure(name):
+                    run.start(self._config)
+        return {name: run for name, run in self._runs.items() if run.tracker is not None}
 
     @contextmanager
-    def _guard(self, name: str) -> Iterator[None]:
+    def _warn_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if name not in self._warned:
                 self._warned.add(name)
                 _warn(f"The {name} tracker failed ({type(error).__name__}: {error}). Training goes on.")
-
-
-def _on_main_process() -> bool:
-    from accelerate import PartialState
-
-    return bool(PartialState().is_main_process)  # this also sets up the state that accelerate's trackers insist on
-
-
-def _setting(value: object) -> object:
-    """An option in a form that every tracker stores."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    return getattr(value, "__name__", None) or str(value)
