@@ -26,7 +26,7 @@ from ..errors import ConfigError, StateError, _warn
 from ..hooks._callback import Callback, Run
 from ..hooks._trainer_run import TrainerRun
 
-# %% ../../nbs/callbacks/weights.ipynb #54001453
+# %% ../../nbs/callbacks/weights.ipynb #acd4467a
 class SyncRefModelCallback(Callback):
     """Moves the reference toward the policy at fixed intervals, on a `Session` or a Trainer.
 
@@ -67,11 +67,11 @@ class SyncRefModelCallback(Callback):
                 "SyncRefModelCallback has no reference to move. In a session, use a loss that has one; "
                 "give a Trainer a ref_model, and do not precompute its log-probs."
             )
-        if isinstance(run, TrainerRun):  # whose own checkpoints hold no reference
+        if isinstance(run, TrainerRun):  # a Trainer's own checkpoints hold no reference
             run.models.track_reference(reference)
         return reference
 
-# %% ../../nbs/callbacks/weights.ipynb #c067f8ef
+# %% ../../nbs/callbacks/weights.ipynb #c85af1a2
 class BEMACallback(Callback):
     """Keeps a bias-corrected moving average of the policy, on a `Session` or a Trainer.
 
@@ -117,7 +117,10 @@ class BEMACallback(Callback):
         self.update_steps: list[int] = []
 
     def weights(self) -> dict[str, Tensor]:
-        """The average so far: the trained parameters, in float32.
+        """Get the average so far.
+
+        Returns:
+            The trained parameters by name, in float32.
 
         Example:
             bema = BEMACallback(update_freq=1)

@@ -57,7 +57,7 @@ class RunInfo(Protocol):
     def is_main_process(self) -> bool:
         """Whether this process should write. Every process calls the hooks."""
 
-# %% ../../nbs/hooks/callback.ipynb #e91a05a6
+# %% ../../nbs/hooks/callback.ipynb #2c785845
 class Run(RunInfo, Protocol):
     """What a callback's hooks are given: a `Session`, or a view of a `transformers.Trainer`.
 
@@ -118,14 +118,20 @@ class Run(RunInfo, Protocol):
             reference: Sample from the reference, or from `starting_model()` if the run has none.
             **options: Sampling options for this call, such as `temperature`, `max_new_tokens` and `seed`.
 
+        Returns:
+            The completions, in the order of the prompts.
+
         Example:
             session.complete(prompts, reference=True, max_new_tokens=4).to_frame()
         """
 
     def starting_model(self) -> Model:
-        """The model that the run began with, even after the reference has moved.
+        """Get the model that the run began with, even after the reference has moved.
 
         A Trainer keeps a copy only if this is first called before its first step, as in `on_start`.
+
+        Returns:
+            A frozen model that the run may still use. Do not change it.
 
         Example:
             start = session.starting_model()
@@ -146,8 +152,8 @@ class Run(RunInfo, Protocol):
             exported.save_pretrained("exported")
         """
 
-# %% ../../nbs/hooks/callback.ipynb #5c595d2f
-def _from_trainer(callback: "Callback", event: str, *_: object, **keywords: Any) -> None:
+# %% ../../nbs/hooks/callback.ipynb #4c2ddcff
+def _from_trainer(callback: Any, event: str, *_: object, **keywords: Any) -> None:
     """Hand one of a Trainer's events to the relay."""
     from odpo_kit.hooks._trainer import relay
 
@@ -158,7 +164,7 @@ def _for_both_callers(event: str, hook: Callable[..., None]) -> Callable[..., No
     """Wrap a hook whose name a Trainer uses too."""
 
     @wraps(hook)
-    def dispatch(self: "Callback", *arguments: Any, **keywords: Any) -> None:
+    def dispatch(self: object, *arguments: Any, **keywords: Any) -> None:
         if len(arguments) == 3:  # args, state, control
             _from_trainer(self, event, **keywords)
         else:
@@ -179,14 +185,61 @@ def _check_hook_names(cls: type) -> None:
                 f"Derive from odpo_kit's Callback alone and write {ours}; a Trainer calls that too."
             )
 
-# %% ../../nbs/hooks/callback.ipynb #d4604d6f
-class Callback:
+# %% ../../nbs/hooks/callback.ipynb #9d91a506
+class _TrainerCompatible:
+    """Owns the side of a callback that a Trainer sees: each of its events is passed to the relay."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        _check_hook_names(cls)
+        for event in ("on_evaluate", "on_save"):
+            setattr(cls, event, _for_both_callers(event, getattr(cls, event)))
+
+    if not TYPE_CHECKING:  # a type checker should still catch a misspelt attribute
+
+        def __getattr__(self, name):
+            """A Trainer's other events, whichever its version has."""
+            if name.startswith("on_"):
+                from transformers import TrainerCallback
+
+                if hasattr(TrainerCallback, name):
+                    return partial(_from_trainer, self, name)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+# %% ../../nbs/hooks/callback.ipynb #42f4853f
+class _Stateful:
+    """Something whose memory can be taken out as plain data, and put back."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give what checkpoints, snapshots and forks must hold.
+
+        Returns:
+            Dicts and lists of tensors, DataFrames and JSON values. By default nothing.
+
+        Example:
+            def state_dict(self):
+                return {"losses": self.losses}
+        """
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` gave. A fork's callback is a shallow copy, so assign and do not fill in place.
+
+        Args:
+            state: The stored state.
+
+        Example:
+            def load_state_dict(self, state):
+                self.losses = list(state["losses"])
+        """
+
+# %% ../../nbs/hooks/callback.ipynb #6d02345e
+class Callback(_Stateful, _TrainerCompatible):
     """The base of your own callback, for a `Session` or a `transformers.Trainer`. Override the hooks you need.
 
     Attributes:
-        replayable: Set it to True to have `on_start` and `on_step` called again when a session goes back by
-            `fork(step=n)` or `rewind(n)` and replays its updates. They must then neither sample nor judge, and
-            `run.log` is ignored. Other callbacks keep their last saved state, with a warning if it is stale.
+        replayable: Set it to True to have `on_start` and `on_step` called again as `fork(step=n)` or `rewind(n)`
+            replays updates; they must not sample, judge or log. Otherwise the last saved state is kept.
         draws_progress: Set it to True to have the run hide its own progress bar.
 
     Example:
@@ -281,40 +334,3 @@ class Callback:
             def on_progress(self, run, task, done, total):
                 print(f"{task}: {done}/{total}")
         """
-
-    def state_dict(self) -> dict[str, Any]:
-        """What checkpoints, snapshots and forks must hold: dicts and lists of tensors, DataFrames and JSON values.
-
-        Example:
-            def state_dict(self):
-                return {"losses": self.losses}
-        """
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` gave. A fork's callback is a shallow copy, so assign and do not fill in place.
-
-        Args:
-            state: The stored state.
-
-        Example:
-            def load_state_dict(self, state):
-                self.losses = list(state["losses"])
-        """
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        _check_hook_names(cls)
-        for event in ("on_evaluate", "on_save"):
-            setattr(cls, event, _for_both_callers(event, getattr(cls, event)))
-
-    if not TYPE_CHECKING:  # a type checker should still catch a misspelt attribute
-
-        def __getattr__(self, name):
-            """A Trainer's other events, whichever its version has."""
-            if name.startswith("on_"):
-                from transformers import TrainerCallback
-
-                if hasattr(TrainerCallback, name):
-                    return partial(_from_trainer, self, name)
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")

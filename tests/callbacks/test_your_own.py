@@ -1,13 +1,16 @@
 """Callbacks written as a user writes them, with public names only."""
 
+import copy
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
-from odpo_kit import Callback, WinRateCallback
+import odpo_kit.callbacks
+from odpo_kit import BEMACallback, Callback, WinRateCallback
 from odpo_kit.errors import StateError
 from tests import tiny, trainers
 from tests.trainers import HELD_OUT, SHORT, logged
@@ -115,3 +118,28 @@ def test_a_trainer_says_when_it_is_too_late_to_ask_for_the_starting_model(tmp_pa
 
     with pytest.raises(StateError, match="by step 1 they are gone"):
         train_trainer(tmp_path, [Late()])
+
+
+def test_only_a_callback_that_says_so_is_replayed():
+    ready_made = {name: getattr(odpo_kit.callbacks, name) for name in odpo_kit.callbacks.__all__}
+    assert [name for name, kind in ready_made.items() if kind.replayable] == ["BEMACallback"]
+    assert not Callback.replayable
+
+
+def test_bema_replayed_from_a_saved_state_has_the_average_of_the_straight_run():
+    """What a replay relies on: the weights and the step are all that BEMA reads of a run."""
+    straight = BEMACallback(update_freq=1)
+    with tiny.session(callbacks=[straight], learning_rate=1e-2) as session:
+        session.step()
+        saved = copy.deepcopy(straight.state_dict())
+        later = []
+        for _ in range(2):
+            session.step()
+            later.append(SimpleNamespace(model=copy.deepcopy(session.model), global_step=session.global_step))
+
+    replayed = BEMACallback(update_freq=1)
+    replayed.load_state_dict(saved)
+    for run in later:
+        replayed.on_step(run, {})
+    assert replayed.update_steps == straight.update_steps == [1, 2, 3]
+    assert tiny.same_weights(replayed.weights(), straight.weights())
