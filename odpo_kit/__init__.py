@@ -12,8 +12,8 @@ import importlib
 import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/package.ipynb #76768256
-_PARTS = (
+# %% ../nbs/package.ipynb #0fcb98a1
+_MODULES = (
     "averaging",
     "callbacks",
     "config",
@@ -49,9 +49,9 @@ _HOMES = {
     "widgets": ["attach"],
 }
 
-
+# %% ../nbs/package.ipynb #55bea406
 def __getattr__(name: str) -> Any:
-    if name in _PARTS:
+    if name in _MODULES:
         return importlib.import_module(f"odpo_kit.{name}")
     if name == "__version__":
         return importlib.metadata.version("odpo-kit")
@@ -60,9 +60,10 @@ def __getattr__(name: str) -> Any:
             return getattr(importlib.import_module(f"odpo_kit.{home}"), name)
     raise AttributeError(f"module 'odpo_kit' has no attribute {name!r}")
 
-
+# %% ../nbs/package.ipynb #35b4dec2
 def __dir__() -> list[str]:
-    return sorted(_all_)
+    names = [name for names in _HOMES.values() for name in names]
+    return sorted([*names, *_MODULES])
 
 # %% ../nbs/package.ipynb #04b9f877
 if TYPE_CHECKING:

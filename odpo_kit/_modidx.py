@@ -3,6 +3,7 @@
 d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_url': '', 'lib_path': 'odpo_kit'},
   'syms': { 'odpo_kit.cli': { 'odpo_kit.cli._before_and_after': ('cli.html#_before_and_after', 'odpo_kit/cli.py'),
                               'odpo_kit.cli._demo': ('cli.html#_demo', 'odpo_kit/cli.py'),
+                              'odpo_kit.cli._demo_folder': ('cli.html#_demo_folder', 'odpo_kit/cli.py'),
                               'odpo_kit.cli._main': ('cli.html#_main', 'odpo_kit/cli.py'),
                               'odpo_kit.cli._parser': ('cli.html#_parser', 'odpo_kit/cli.py'),
                               'odpo_kit.cli._steps': ('cli.html#_steps', 'odpo_kit/cli.py'),

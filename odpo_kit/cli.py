@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/cli.ipynb #acdc93a7
+# %% ../nbs/cli.ipynb #f331f66f
 import argparse
+import itertools
 import shutil
 import sys
 from collections.abc import Sequence
@@ -18,40 +19,57 @@ from .errors import OdpoError, StorageError
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../nbs/cli.ipynb #c4348547
-def _before_and_after(m: "pd.Series[float]", table: "pd.DataFrame") -> str:
+# %% ../nbs/cli.ipynb #438e4fcd
+def _before_and_after(metrics: "pd.Series[float]", table: "pd.DataFrame") -> str:
+    """The first few held-out prompts with both completions, then the figures for all of them."""
     lines = []
     for row in table.head(5).to_dict("records"):
-        lines += [f"{row['prompt']} …", f"  before {row['reference_score']:+5.1f}  {row['reference']!r}"]
-        lines += [f"  after  {row['policy_score']:+5.1f}  {row['policy']!r}", ""]
+        lines += [
+            f"{row['prompt']} …",
+            f"  before {row['reference_score']:+5.1f}  {row['reference']!r}",
+            f"  after  {row['policy_score']:+5.1f}  {row['policy']!r}",
+            "",
+        ]
+    interval = f"{metrics['eval_win_rate_low']:.2f} to {metrics['eval_win_rate_high']:.2f}"
     lines += [
         f"On {len(table)} held-out prompts:",
-        f"  reward    {m['eval_ref_score']:.2f} before, {m['eval_score']:.2f} after",
-        f"  win rate  {m['eval_win_rate']:.2f}"
-        f" (95% interval {m['eval_win_rate_low']:.2f} to {m['eval_win_rate_high']:.2f})",
-        f"  KL        {m['eval_kl']:.1f} nats from the starting model",
+        f"  reward    {metrics['eval_ref_score']:.2f} before, {metrics['eval_score']:.2f} after",
+        f"  win rate  {metrics['eval_win_rate']:.2f} (95% interval {interval})",
+        f"  KL        {metrics['eval_kl']:.1f} nats from the starting model",
     ]
     return "\n".join(lines)
 
-
-def _demo(steps: int, out: Path | None) -> None:
+# %% ../nbs/cli.ipynb #cdf0ae0c
+def _demo_folder(out: Path | None) -> Path:
+    """`out` if it is new or empty. With None, the first free one of runs/demo-1, runs/demo-2 and so on."""
     if out is None:
-        out = next(path for n in range(1, 10**6) if not (path := Path("runs", f"demo-{n}")).exists())
-    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
+        numbered = (Path("runs", f"demo-{number}") for number in itertools.count(1))
+        return next(folder for folder in numbered if not folder.exists())
+    out = out.expanduser()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise StorageError(f"{str(out)!r} is in use. Give --out a new or empty folder.")
+    return out
+
+# %% ../nbs/cli.ipynb #719f65ca
+def _demo(steps: int, out: Path) -> None:
     print("Loading distilgpt2 and a sentiment classifier (600 MB to download the first time).", flush=True)
-    from odpo_kit import recipes
+    from odpo_kit import recipes  # late, since it loads torch
 
     session = recipes.sentiment(eval_steps=steps, output_dir=str(out), save_steps=None)
     print(f"Training for {steps} steps of Online DPO; the last one ends with an evaluation.", flush=True)
     session.run(steps)
     table = session.monitor.log.evaluations()
     print(f"\n{_before_and_after(session.history.iloc[-1], table)}\n", flush=True)
-    print(f"Model:  {session.save_pretrained(out / 'model')}\nReport: {session.report(out / 'report.html')}")
+
+    model_folder = session.save_pretrained(out / "model")
+    report = session.report(out / "report.html")
+    print(f"Model:  {model_folder}")
+    print(f"Report: {report}")
     print(f"To go on from here: Session.load({str(out)!r})")
 
-# %% ../nbs/cli.ipynb #fa0f0ec9
+# %% ../nbs/cli.ipynb #70512409
 def _tutorials(folder: Path) -> None:
+    """Copy the tutorials and their pictures, but never over a file that is there."""
     import odpo_kit
 
     source = Path(odpo_kit.__file__).parent / "_tutorials"
@@ -64,7 +82,7 @@ def _tutorials(folder: Path) -> None:
             shutil.copyfile(file, target)
     print(f"The tutorials are in {folder}. Open them with: jupyter lab {folder}")
 
-
+# %% ../nbs/cli.ipynb #83b4877b
 def _steps(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
@@ -74,27 +92,37 @@ def _steps(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="odpo-kit", description="See and steer preference training.")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="teach distilgpt2 to write positive reviews, and show before and after")
-    demo.add_argument("--steps", type=_steps, default=25, metavar="N", help="steps to train (default: 25)")
-    demo.add_argument("--out", type=Path, metavar="DIR", help="where to write (default: runs/demo-1, -2, …)")
-    commands.add_parser("tutorials", help="copy the tutorial notebooks").add_argument(
-        "folder", type=Path, metavar="DIR"
+
+    demo = commands.add_parser(
+        "demo",
+        help="teach distilgpt2 to write positive reviews, and show before and after",
+        description="Train the sentiment recipe, show before and after, and write the model and a report.",
     )
+    demo.add_argument("--steps", type=_steps, default=25, metavar="N", help="steps to train (default: 25)")
+    demo.add_argument("--out", type=Path, metavar="DIR", help="a new or empty folder (default: runs/demo-1, -2, …)")
+
+    tutorials = commands.add_parser(
+        "tutorials",
+        help="copy the tutorial notebooks",
+        description="Copy the tutorial notebooks. A file that is already there is kept.",
+    )
+    tutorials.add_argument("folder", type=Path, metavar="DIR", help="where to put them")
     return parser
 
-
+# %% ../nbs/cli.ipynb #c5c1ef6d
 def _main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     options = _parser().parse_args(arguments)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what a terminal cannot show
     try:
         if options.command == "demo":
-            _demo(options.steps, options.out and options.out.expanduser())
+            _demo(options.steps, _demo_folder(options.out))
         else:
             _tutorials(options.folder.expanduser())
     except (OdpoError, OSError) as error:
         print(f"odpo-kit: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 130  # as a shell reports Ctrl-C
     return 0

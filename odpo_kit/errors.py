@@ -14,48 +14,116 @@ from contextvars import ContextVar
 from difflib import get_close_matches
 from types import ModuleType
 
-# %% ../nbs/errors.ipynb #1f24efdd
+# %% ../nbs/errors.ipynb #b8fa8aef
 class OdpoError(Exception):
-    """The root of every error that odpo_kit raises on purpose."""
+    """The root of every error that odpo_kit raises on purpose.
 
+    Example:
+        try:
+            session.set(beta=-1)
+        except OdpoError as error:
+            print(error)
+    """
 
+# %% ../nbs/errors.ipynb #5bff0ae2
 class ConfigError(OdpoError, ValueError):
-    """An option is unknown, out of range, or at odds with another."""
+    """An option is unknown, out of range, or at odds with another.
+
+    Example:
+        try:
+            Config(temprature=0.7)
+        except ConfigError as error:
+            print(error)
+    """
 
 
 class DataError(OdpoError, ValueError):
-    """A dataset, a file or one of its rows cannot be used."""
+    """A dataset, a file or one of its rows cannot be used.
+
+    Example:
+        try:
+            load_pairs([{"prompt": "The plot was", "chosen": " good"}])
+        except DataError as error:
+            print(error)
+    """
 
 
 class ModelError(OdpoError, ValueError, OSError):
-    """A model or tokenizer cannot be loaded, or does not fit the others."""
+    """A model or tokenizer cannot be loaded, or does not fit the others.
 
+    Example:
+        try:
+            Session("./no-such-model", prompts, reward)
+        except ModelError as error:
+            print(error)
+    """
 
+# %% ../nbs/errors.ipynb #b84cd816
 class JudgeError(OdpoError, ValueError, RuntimeError):
-    """A judge or reward failed, or gave an answer of the wrong shape."""
+    """A judge or reward failed, or gave an answer of the wrong shape.
+
+    Example:
+        session.set(judge=lambda completions: [1.0])  # one score for a whole batch
+        try:
+            session.step()
+        except JudgeError as error:
+            print(error)
+    """
 
 
 class StateError(OdpoError, RuntimeError):
-    """The session cannot do this in the state it is in."""
+    """The session cannot do this in the state it is in.
+
+    Example:
+        session.close()
+        try:
+            session.step()
+        except StateError as error:
+            print(error)
+    """
 
 
 class StorageError(OdpoError, ValueError, OSError):
-    """A checkpoint, a run's folder or an export cannot be read, written or uploaded."""
+    """A checkpoint, a run's folder or an export cannot be read, written or uploaded.
+
+    Example:
+        try:
+            Session.load("./no-such-run")
+        except StorageError as error:
+            print(error)
+    """
 
 
 class MissingExtraError(OdpoError, ImportError):
-    """A feature needs an optional package."""
+    """A feature needs an optional package.
 
-# %% ../nbs/errors.ipynb #16192c76
+    Example:
+        try:
+            sampler = sampling.VLLMSampler()
+        except MissingExtraError:
+            sampler = sampling.TorchSampler()
+    """
+
+# %% ../nbs/errors.ipynb #510af87c
 class OdpoWarning(UserWarning):
-    """Something worth a look that does not stop the run."""
+    """The class of every warning: something worth a look that does not stop the run.
 
+    Example:
+        import warnings
 
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", OdpoWarning)  # or "error", to stop at the first
+            session.step()
+    """
+
+# %% ../nbs/errors.ipynb #db7a52ef
 _LISTENER: ContextVar[Callable[[str, str], None] | None] = ContextVar("odpo_kit_listener", default=None)
 
 
 def _warn(message: str, name: str = "") -> None:
-    if listener := _LISTENER.get():
+    """Warn, and tell the listener if there is one. `name` is what the events call this kind of warning."""
+    listener = _LISTENER.get()
+    if listener is not None:
         listener(name, message)
     warnings.warn(message, OdpoWarning, stacklevel=3)
 

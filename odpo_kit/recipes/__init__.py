@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['sentiment', 'concise_chat']
 
-# %% ../../nbs/recipes/index.ipynb #b2089623
+# %% ../../nbs/recipes/index.ipynb #f5bfd30c
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,52 +15,96 @@ from ..data import load_prompts
 from ..judging import RewardModel, Rewards
 from ..session import Session
 
-# %% ../../nbs/recipes/index.ipynb #2b911860
+# %% ../../nbs/recipes/index.ipynb #a9694071
 def _prompts(name: str) -> Path:
     import odpo_kit
 
     return Path(odpo_kit.__file__).parent / "recipes" / "prompts" / f"{name}.txt"
 
+# %% ../../nbs/recipes/index.ipynb #08b6e309
+def _arguments(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The recipe's arguments with the caller's in their place. A whole `Config` replaces all of its options."""
+    config = given.get("config")
+    if config is not None:
+        recipe = {name: value for name, value in recipe.items() if name not in vars(config)}
+    return recipe | given
 
-def _session(defaults: dict[str, Any], options: dict[str, Any]) -> Session:
-    if options.get("config") is not None:  # a whole Config replaces the recipe's options
-        defaults = {name: value for name, value in defaults.items() if name not in vars(options["config"])}
-    return Session(**(defaults | options))
+# %% ../../nbs/recipes/index.ipynb #12d0a58f
+def _takes_session_arguments(recipe: Callable[..., Session]) -> Callable[..., Session]:
+    """List the arguments of `Session` in a recipe's signature. Their default, `...`, stands for the recipe's choice."""
+    signature = inspect.signature(recipe)
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=...)
+        for name in inspect.signature(Session).parameters
+        if name not in signature.parameters
+    ]
+    vars(recipe)["__signature__"] = signature.replace(parameters=[*keywords, *signature.parameters.values()])
+    return recipe
 
-
+# %% ../../nbs/recipes/index.ipynb #5091373b
+@_takes_session_arguments
 def sentiment(**options: Any) -> Session:
-    """distilgpt2 learns to write positive film reviews. `options` are any arguments of `Session`."""
+    """A session in which distilgpt2 learns to write positive film reviews, rewarded by a sentiment classifier.
+
+    Args:
+        **options: Any arguments of `Session`. Each replaces the recipe's own.
+
+    Returns:
+        A `Session` that has taken no step yet.
+
+    Example:
+        # needs 600 MB of models from the Hub
+        session = recipes.sentiment(beta=0.05)
+        session.run(25)
+        session.compare(["The movie was"])
+    """
     if "judge" not in options:
         options["judge"] = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")
-    defaults = {
+    recipe = {
         "model": "distilbert/distilgpt2",
         "dataset": _prompts("reviews"),
         "eval_dataset": _prompts("reviews_held_out"),
         "max_new_tokens": 24,
         "learning_rate": 2e-5 if options.get("peft_config") is None else 1e-3,
     }
-    return _session(defaults, options)
+    return Session(**_arguments(recipe, options))
 
-# %% ../../nbs/recipes/index.ipynb #facb959a
+# %% ../../nbs/recipes/index.ipynb #71989fd7
 def _shortness(completion_ids: list[list[int]]) -> list[int]:
+    """Minus one for each token after the first 32."""
     return [min(0, 32 - len(ids)) for ids in completion_ids]
 
-
+# %% ../../nbs/recipes/index.ipynb #7d4f79d5
+@_takes_session_arguments
 def concise_chat(**options: Any) -> Session:
-    """SmolLM2-135M-Instruct learns to answer briefly, on topic, and stop. `options` are any arguments of `Session`."""
+    """A session in which SmolLM2-135M-Instruct learns, with LoRA, to answer briefly, on topic, and stop.
+
+    Args:
+        **options: Any arguments of `Session`. Each replaces the recipe's own.
+
+    Returns:
+        A `Session` that has taken no step yet.
+
+    Example:
+        # needs two models from the Hub
+        session = recipes.concise_chat()
+        session.run(16)
+        session.evaluate()
+    """
     from peft import LoraConfig
 
     if "judge" not in options:
         relevance = RewardModel("cross-encoder/ms-marco-MiniLM-L6-v2")
         options["judge"] = Rewards({"relevance": relevance, "shortness": _shortness}, weights={"shortness": 0.1})
-    defaults = {
+    is_pairwise = hasattr(options["judge"], "judge")  # then there is no score to take a penalty from
+    recipe = {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "dataset": load_prompts(_prompts("questions"), chat=True),
         "eval_dataset": load_prompts(_prompts("questions_held_out"), chat=True),
         "peft_config": LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
         "max_new_tokens": 64,
         "beta": 0.2,
-        "missing_eos_penalty": None if hasattr(options["judge"], "judge") else 1.0,
+        "missing_eos_penalty": None if is_pairwise else 1.0,
         "learning_rate": 5e-4 if options.get("peft_config", True) else 1e-5,
     }
-    return _session(defaults, options)
+    return Session(**_arguments(recipe, options))
