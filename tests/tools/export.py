@@ -1,4 +1,4 @@
-"""Write everything that is generated: nbdev's settings, the package, clean notebooks and the README."""
+"""Write everything that is generated: nbdev's settings, the package, clean notebooks, the API page and the README."""
 
 import json
 import re
@@ -20,7 +20,8 @@ def copy_prompts():
 
 def copy_tutorials():
     """For `odpo-kit tutorials`: without outputs, and with the pictures that they show."""
-    shutil.rmtree(target := Path("odpo_kit/_tutorials"), ignore_errors=True)
+    target = Path("odpo_kit/_tutorials")
+    shutil.rmtree(target, ignore_errors=True)
     (target / "images").mkdir(parents=True)
     for path in sorted(Path("nbs/tutorials").glob("*.ipynb")):
         notebook = json.loads(path.read_text(encoding="utf-8"))
@@ -30,9 +31,8 @@ def copy_tutorials():
         text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
         for name in re.findall(r"\.\./images/([\w.-]+)", text):
             shutil.copy(Path("nbs/images", name), target / "images")
-        text = re.sub(
-            r"\[([^\[\]]+)\]\(\.\./[^()]+\)", r"\1", text.replace("../images/", "images/")
-        )  # links to the site
+        text = text.replace("../images/", "images/")
+        text = re.sub(r"\[([^\[\]]+)\]\(\.\./[^()]+\)", r"\1", text)  # a link to the site keeps only its words
         (target / path.name).write_text(text, encoding="utf-8")
 
 
@@ -46,6 +46,8 @@ nbdev("clean")
 runpy.run_path(str(Path(__file__).with_name("copy_assets.py")))
 copy_prompts()
 copy_tutorials()
+# In a process of its own, since it imports the package that was just written.
+subprocess.run([sys.executable, Path(__file__).with_name("api_page.py")], check=True)
 if shutil.which("quarto"):
     nbdev("readme")
 else:
