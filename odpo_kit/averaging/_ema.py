@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['FRACTION', 'checked_device', 'EMA', 'Schedule', 'BEMAState', 'BEMA']
 
-# %% ../../nbs/averaging/ema.ipynb #01b3d03a
+# %% ../../nbs/averaging/ema.ipynb #e51dbd83
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -19,12 +20,14 @@ from ..errors import ConfigError, ModelError, _warn
 from ..models._copies import trained
 from ..models._shards import whole
 
-# %% ../../nbs/averaging/ema.ipynb #7b99641b
+# %% ../../nbs/averaging/ema.ipynb #5618436b
 def _read(parameter: Tensor, device: torch.device) -> Tensor:
+    """A float32 copy of the whole parameter on `device`."""
     return whole(parameter).to(device, torch.float32, copy=True)
 
 
 def _trained_weights(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
+    """Float32 copies of the parameters that train, of which there must be some."""
     weights = {name: _read(parameter, device) for name, parameter in trained(model).items()}
     if not weights:
         raise ModelError("No parameter of this model requires a gradient, so there is nothing to average.")
@@ -41,6 +44,7 @@ def _same_parameters(model: nn.Module, kept: Mapping[str, Tensor]) -> dict[str, 
 
 
 def checked_device(name: str | torch.device) -> torch.device:
+    """The device of that name, if a tensor can be made on it."""
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, TypeError) as error:
@@ -53,73 +57,128 @@ def _moved(weights: Mapping[str, Tensor], device: torch.device) -> dict[str, Ten
 
 FRACTION = _number("a number from 0 to 1", lambda v: 0 <= v <= 1)
 
-# %% ../../nbs/averaging/ema.ipynb #295e040d
+# %% ../../nbs/averaging/ema.ipynb #85f697da
 class EMA:
-    """average ← decay · average + (1 − decay) · weights, starting from the model's weights now."""
+    """An exponential moving average of a model's trained weights.
+
+    It starts from the weights as they are now, and each update sets
+    `average = decay * average + (1 - decay) * weights`. Call `update` after each step.
+    The average is float32, and holds only the parameters that require a gradient.
+
+    Args:
+        model: The model whose weights are averaged. It is never changed.
+        decay: The share of the average that an update keeps, from 0 to 1.
+        device: Where the average is held.
+
+    Example:
+        ema = EMA(session.model, decay=0.9)
+        session.step()
+        ema.update(session.model)
+        session.evaluate(weights=ema.weights())
+    """
 
     def __init__(self, model: nn.Module, decay: float, *, device: str | torch.device = "cpu") -> None:
         FRACTION.check("decay", decay)
-        self._share, self._device = 1 - float(decay), checked_device(device)
+        self._share = 1 - float(decay)
+        self._device = checked_device(device)
         self._average = _trained_weights(model, self._device)
 
     def update(self, model: nn.Module, step: int | None = None) -> bool:
-        """Fold in the model's weights. Every call counts; `step` is accepted so that EMA can stand in for BEMA."""
+        """Fold the model's weights into the average.
+
+        Args:
+            model: The model that the average was made from.
+            step: Ignored, since every call counts. It lets an `EMA` stand in for a `BEMA`.
+
+        Returns:
+            True, always.
+
+        Example:
+            ema = EMA(model, decay=0.99)
+            ema.update(model)
+        """
         for name, parameter in _same_parameters(model, self._average).items():
             self._average[name] = self._average[name].lerp(_read(parameter, self._device), self._share)
         return True
 
     def weights(self) -> dict[str, Tensor]:
-        """A copy of the average, under the model's own parameter names."""
+        """A copy of the average, in float32, under the model's own parameter names.
+
+        Example:
+            ema = EMA(session.model, decay=0.99)
+            session.save_pretrained("averaged", weights=ema.weights())
+        """
         return {name: value.clone() for name, value in self._average.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        """The state, for `load_state_dict`. Later updates do not change it.
+
+        Example:
+            torch.save(EMA(model, decay=0.99).state_dict(), "ema.pt")
+        """
         return {"average": dict(self._average)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved average. `decay` and `device` stay as they are.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Example:
+            state = EMA(model, decay=0.99).state_dict()
+            EMA(model, decay=0.99).load_state_dict(state)
+        """
         self._average = _moved(state["average"], self._device)
 
-# %% ../../nbs/averaging/ema.ipynb #73d6988e
-class Schedule:
-    """When BEMA updates, and by which shares."""
+# %% ../../nbs/averaging/ema.ipynb #ff9e09ca
+_BIAS_POWER = _Rule("at least 0, or math.inf", lambda v: isinstance(v, Real) and float(v) >= 0)
 
-    def __init__(
-        self,
-        update_freq: int,
-        ema_power: float,
-        bias_power: float,
-        lag: float,
-        multiplier: float,
-        min_ema_multiplier: float,
-        update_after: int,
-    ) -> None:
-        _whole(1).check("update_freq", update_freq)
-        _whole(0).check("update_after", update_after)
-        for name, value in {"ema_power": ema_power, "lag": lag, "multiplier": multiplier}.items():
-            _NOT_NEGATIVE.check(name, value)
-        _Rule("at least 0, or math.inf", lambda v: isinstance(v, Real) and float(v) >= 0).check(
-            "bias_power", bias_power
-        )
-        FRACTION.check("min_ema_multiplier", min_ema_multiplier)
-        if lag + multiplier * (update_after + update_freq) < 1:
+
+@dataclass(frozen=True)
+class Schedule:
+    """BEMA's options, checked: when it updates, and by which shares."""
+
+    update_freq: int
+    ema_power: float
+    bias_power: float
+    lag: float
+    multiplier: float
+    min_ema_multiplier: float
+    update_after: int
+
+    def __post_init__(self) -> None:
+        _whole(1).check("update_freq", self.update_freq)
+        _whole(0).check("update_after", self.update_after)
+        _NOT_NEGATIVE.check("ema_power", self.ema_power)
+        _NOT_NEGATIVE.check("lag", self.lag)
+        _NOT_NEGATIVE.check("multiplier", self.multiplier)
+        _BIAS_POWER.check("bias_power", self.bias_power)
+        FRACTION.check("min_ema_multiplier", self.min_ema_multiplier)
+        if self.lag + self.multiplier * self.first_update < 1:
             raise ConfigError("lag + multiplier × step must be at least 1 by the first update; raise lag.")
-        self.every, self.after, self.floor = update_freq, update_after, min_ema_multiplier
-        self.kappa, self.eta, self.rho, self.gamma = ema_power, bias_power, lag, multiplier
+
+    @property
+    def first_update(self) -> int:
+        return self.update_after + self.update_freq
 
     def due(self, step: int) -> bool:
-        return step > self.after and (step - self.after) % self.every == 0
+        return step > self.update_after and (step - self.update_after) % self.update_freq == 0
 
     def shares(self, step: int) -> tuple[float, float]:
         """b, by which the average moves, and a, by which it is corrected."""
-        clock = self.rho + self.gamma * step
-        return max(clock**-self.kappa, self.floor), 0.0 if math.isinf(self.eta) else clock**-self.eta
+        time = self.lag + self.multiplier * step
+        share = max(time**-self.ema_power, self.min_ema_multiplier)
+        correction = 0.0 if math.isinf(self.bias_power) else time**-self.bias_power
+        return share, correction
 
     def too_short(self) -> str:
+        """The warning for a run that has not reached the first update."""
         return (
-            f"BEMA has made no update: the first is due at step {self.after + self.every}. "
-            f"Lower update_freq ({self.every}) or update_after ({self.after}), or train longer."
+            f"BEMA has made no update: the first is due at step {self.first_update}. "
+            f"Lower update_freq ({self.update_freq}) or update_after ({self.update_after}), or train longer."
         )
 
-# %% ../../nbs/averaging/ema.ipynb #cedd0a18
+# %% ../../nbs/averaging/ema.ipynb #13d7189e
 class BEMAState:
     """Owns BEMA's tensors. Empty until `start` or `load_state_dict`."""
 
@@ -136,11 +195,11 @@ class BEMAState:
         self.origin = _trained_weights(model, self.device)
         self.average = dict(self.origin)
         self.result = {}
-        self.waiting = step < self.schedule.after
+        self.waiting = step < self.schedule.update_after
 
     def update(self, model: nn.Module, step: int) -> bool:
         """Fold in the model's weights if an update is due, and say whether it was."""
-        if self.waiting and step >= self.schedule.after:
+        if self.waiting and step >= self.schedule.update_after:
             self.start(model, step)
         if not self.schedule.due(step):
             return False
@@ -172,9 +231,31 @@ class BEMAState:
         self.result = moved["result"]
         self.waiting = state["waiting"]
 
-# %% ../../nbs/averaging/ema.ipynb #a60b313b
+# %% ../../nbs/averaging/ema.ipynb #2e5fb5b7
 class BEMA:
-    """A moving average of a model's trained weights, corrected for its lag."""
+    """A moving average of a model's trained weights, corrected for its lag.
+
+    Call `update` after each step. At an update, with `t = lag + multiplier * step`, the average moves the
+    share `t ** -ema_power` of the way to the weights. The result is that average, plus `t ** -bias_power`
+    times the change in the weights since step `update_after`. It holds three float32 copies of what trains.
+
+    Args:
+        model: The model whose weights are averaged. It is never changed.
+        update_freq: Steps between updates.
+        ema_power: How fast the share of new weights falls. 0 keeps only the latest weights.
+        bias_power: How fast the correction falls. 0 is the full correction, and `math.inf` is none.
+        lag: The value of `t` at step 0. By the first update, `t` must be at least 1.
+        multiplier: What each step adds to `t`.
+        min_ema_multiplier: A floor under the share of new weights, from 0 to 1.
+        update_after: The step whose weights the average starts from.
+        device: Where the copies are held.
+
+    Example:
+        bema = BEMA(session.model, update_freq=1)
+        session.step()
+        bema.update(session.model, 1)
+        session.evaluate(weights=bema.weights())
+    """
 
     def __init__(
         self,
@@ -194,15 +275,49 @@ class BEMA:
         self._state.start(model, 0)
 
     def update(self, model: nn.Module, step: int) -> bool:
-        """Tell it that `model` has taken `step` steps. True if the average was updated."""
+        """Fold the model's weights into the average, if an update is due at this step.
+
+        Args:
+            model: The model that the average was made from.
+            step: How many steps it has taken.
+
+        Returns:
+            Whether the average was updated.
+
+        Example:
+            bema = BEMA(model, update_freq=2)
+            [bema.update(model, step) for step in (1, 2)]  # [False, True]
+        """
         return self._state.update(model, step)
 
     def weights(self) -> dict[str, Tensor]:
-        """A copy of the result as of the last update, under the model's own parameter names."""
+        """A copy of the result as of the last update, in float32, under the model's own parameter names.
+
+        Before the first update it warns, and gives the weights that it started from.
+
+        Example:
+            bema = BEMA(session.model, update_freq=1)
+            bema.update(session.model, 1)
+            session.save_pretrained("averaged", weights=bema.weights())
+        """
         return self._state.weights()
 
     def state_dict(self) -> dict[str, Any]:
+        """The state, for `load_state_dict`. Later updates do not change it.
+
+        Example:
+            torch.save(BEMA(model).state_dict(), "bema.pt")
+        """
         return self._state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved state. The options stay as they are.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Example:
+            state = BEMA(model).state_dict()
+            BEMA(model).load_state_dict(state)
+        """
         self._state.load_state_dict(state)

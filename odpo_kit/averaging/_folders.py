@@ -27,7 +27,7 @@ from ..errors import ModelError
 from ..models._copies import copy_with
 from ..models._loading import Model, load_model, load_whole, loading, source_name
 
-# %% ../../nbs/averaging/folders.ipynb #937252c2
+# %% ../../nbs/averaging/folders.ipynb #58c047a3
 def _file(source: str, name: str) -> str | None:
     """The path of a file of a folder or a Hub repository, if there is such a file."""
     path: str | None = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
@@ -41,64 +41,78 @@ def _read(path: str, key: str) -> Tensor:
 
 
 def _listed(path: str) -> dict[str, Entry]:
+    """The entries of one safetensors file, from its header."""
     with safe_open(path, "pt") as file:
         shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
     return {key: Entry(shape, partial(_read, path, key), key) for key, shape in shapes.items()}
 
 
 def _stored(source: str) -> dict[str, Entry]:
-    if whole := _file(source, "model.safetensors"):
-        return _listed(whole)
+    """The entries of a model's safetensors files, by their stored names. Empty if it has no such files."""
+    single = _file(source, "model.safetensors")
+    if single:
+        return _listed(single)
     index = _file(source, "model.safetensors.index.json")
-    shards = sorted(set(json.loads(Path(index).read_text())["weight_map"].values())) if index else []
-    return {key: entry for shard in shards for key, entry in _listed(cached_file(source, shard)).items()}
+    if not index:
+        return {}
+    weight_map = json.loads(Path(index).read_text())["weight_map"]
+    entries: dict[str, Entry] = {}
+    for shard in sorted(set(weight_map.values())):
+        entries |= _listed(cached_file(source, shard))
+    return entries
 
-# %% ../../nbs/averaging/folders.ipynb #6a972d18
+# %% ../../nbs/averaging/folders.ipynb #a6ceaf01
 def _architecture(config: Any) -> Any:
-    named = getattr(transformers, (config.architectures or [""])[0], None)
-    if named is not None:
-        return named
-    classes = (
-        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-        if config.is_encoder_decoder
-        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    return classes[type(config)]
+    """The transformers class that the config names, or else the language model of its type."""
+    if config.architectures and hasattr(transformers, config.architectures[0]):
+        return getattr(transformers, config.architectures[0])
+    if config.is_encoder_decoder:
+        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def _matched(skeleton: Model, stored: Mapping[str, Entry]) -> dict[str, Entry] | None:
     """The stored tensor for each of the model's names, or None if one is not there as such."""
+    tensors = skeleton.state_dict(keep_vars=True)
     ties: dict[int, list[str]] = {}
-    shapes = skeleton.state_dict(keep_vars=True)
-    for name, value in shapes.items():
-        ties.setdefault(id(value), []).append(name)
+    for name, tensor in tensors.items():
+        ties.setdefault(id(tensor), []).append(name)
     entries = {}
     for names in ties.values():
-        keys = {name: name if name in stored else name.removeprefix(f"{skeleton.base_model_prefix}.") for name in names}
-        found = {name: stored[key] for name, key in keys.items() if key in stored}
+        found = {}
+        for name in names:
+            key = name if name in stored else name.removeprefix(f"{skeleton.base_model_prefix}.")
+            if key in stored:
+                found[name] = stored[key]
         first = next(iter(found.values()), None)
-        if first is None or first.shape != tuple(shapes[names[0]].shape):
+        if first is None or first.shape != tuple(tensors[names[0]].shape):
             return None
         for name in names:
             own = found.get(name, first)
-            entries[name] = first if own is first or torch.equal(own.read(), first.read()) else own
+            # A file may hold different values under names that the config ties.
+            tied = own is first or torch.equal(own.read(), first.read())
+            entries[name] = first if tied else own
     return entries
 
-
+# %% ../../nbs/averaging/folders.ipynb #747a16ef
 def _tokens(source: str) -> dict[int, str]:
+    """The token for each id. Empty if there is no tokenizer.json."""
     path = _file(source, "tokenizer.json")
-    vocabulary = transformers.PreTrainedTokenizerFast(tokenizer_file=path).get_vocab() if path else {}
+    if not path:
+        return {}
+    vocabulary = transformers.PreTrainedTokenizerFast(tokenizer_file=path).get_vocab()
     return {index: token for token, index in vocabulary.items()}
 
-# %% ../../nbs/averaging/folders.ipynb #1c060a99
+# %% ../../nbs/averaging/folders.ipynb #23dff280
 class Reader(ExitStack):
-    """Opens the sources of one merge. Its scratch files last until it is closed."""
+    """Opens the sources of one merge. It owns the adapters' loaded bases, and scratch files until it is closed."""
 
     def __init__(self) -> None:
         super().__init__()
         self._bases: dict[tuple[str, str | None], Model] = {}
 
     def open(self, source: Mergeable, label: str) -> Weights:
+        """The weights of any kind of source. Errors call it `label`."""
         if isinstance(source, nn.Module):
             return of_model(source, label)
         if isinstance(source, Mapping):
@@ -110,33 +124,44 @@ class Reader(ExitStack):
             return replace(weights, tokens=_tokens(name))
 
     def _plain(self, name: str, label: str) -> Weights:
+        """The weights of a whole model, read from its own files where their layout allows."""
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         refuse_quantized(config, label)
         kind = _architecture(config)
         with torch.device("meta"):
             skeleton = kind(config)
-        entries = _matched(skeleton, _stored(name)) or self._spilled(load_whole(kind, name, "a whole model"))
+        entries = _matched(skeleton, _stored(name))
+        if not entries:
+            entries = self._spilled(load_whole(kind, name, "a whole model"))
         return Weights(label, entries)
 
     def _spilled(self, model: Model) -> dict[str, Entry]:
-        path = f"{self.enter_context(tempfile.TemporaryDirectory())}/model.safetensors"
+        """Write the model to a scratch file, and give the entries of that."""
+        scratch = self.enter_context(tempfile.TemporaryDirectory())
+        path = f"{scratch}/model.safetensors"
         live = of_model(model, "").entries
-        keys = {entry.place: name for name, entry in live.items()}
+        keys = {entry.place: name for name, entry in live.items()}  # one name for a tied tensor
         save_file({name: live[name].read().contiguous() for name in keys.values()}, path)
         stored = _listed(path)
         return {name: stored[keys[entry.place]] for name, entry in live.items()}
 
+    def _base(self, name: str, revision: str | None) -> Model:
+        """An adapter's base model, loaded once."""
+        if (name, revision) not in self._bases:
+            self._bases[name, revision] = load_model(name, revision=revision)
+        return self._bases[name, revision]
+
     def _adapter(self, name: str, label: str) -> Weights:
+        """The weights that an adapter and its base amount to."""
         from peft import PeftConfig, PeftModel, load_peft_weights
 
         config = PeftConfig.from_pretrained(name)
         if not config.base_model_name_or_path:
             raise ModelError(f"{label} does not name its base model. Pass PeftModel.from_pretrained(base, folder).")
-        key = (config.base_model_name_or_path, config.revision)
-        if key not in self._bases:
-            self._bases[key] = load_model(key[0], revision=key[1])
-        base, saved = self._bases[key], load_peft_weights(name, device="cpu")
-        names = {key.removeprefix("base_model.model.").replace(".base_layer", "") for key in saved}
-        written = {id(weight) for key, weight in base.named_parameters(remove_duplicate=False) if key in names}
+        base = self._base(config.base_model_name_or_path, config.revision)
+        saved = load_peft_weights(name, device="cpu")
+        saved_names = {key.removeprefix("base_model.model.").replace(".base_layer", "") for key in saved}
+        parameters = base.named_parameters(remove_duplicate=False)
+        written = {id(weight) for key, weight in parameters if key in saved_names}
         own = copy_with(base, lambda _, old: nn.Parameter(old.detach().clone() if id(old) in written else old.detach()))
         return of_model(PeftModel.from_pretrained(own, name, torch_device="cpu"), label)

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['checked_options', 'checked_sources', 'merge']
 
-# %% ../../nbs/averaging/merge.ipynb #4bd1d44c
+# %% ../../nbs/averaging/merge.ipynb #1166259d
 import hashlib
 import itertools
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ._folders import Reader
 from ._methods import METHODS, NEED_BASE, Recipe
-from ._weights import Entry, Mergeable, Weights
+from ._weights import Entry, Mergeable, Weights, tied_names
 from ..config import _number, _plain, _whole
 from ..errors import ConfigError, ModelError, _suggest
 
@@ -39,17 +39,17 @@ def checked_options(count: int, method: str, weights: Sequence[float] | None, de
         raise ConfigError(f"{method} scales its weights to add up to 1, so their sum must be above 0; got {weights!r}.")
     return [float(weight) for weight in listed]
 
-# %% ../../nbs/averaging/merge.ipynb #07b2f1ae
+# %% ../../nbs/averaging/merge.ipynb #bc7760f2
 def _aligned(sources: Sequence[Weights]) -> dict[str, list[Entry]]:
     """Each name's entry in every source."""
     aliases: dict[str, list[str]] = {}
     for source in sources:
-        tied: dict[Hashable, list[str]] = {}
-        for name, entry in source.entries.items():
-            tied.setdefault(entry.place, []).append(name)
+        tied = tied_names(source.entries)
         for name, entry in source.entries.items():
             aliases.setdefault(name, [name]).extend(tied[entry.place])
-    aligned = {name: [_find(source, names) for source in sources] for name, names in aliases.items()}
+    aligned = {}
+    for name, names in aliases.items():
+        aligned[name] = [_find(source, names) for source in sources]
     for name, entries in aligned.items():
         for source, entry in zip(sources, entries, strict=True):
             if entry.shape != entries[0].shape:
@@ -61,47 +61,72 @@ def _aligned(sources: Sequence[Weights]) -> dict[str, list[Entry]]:
 
 
 def _find(source: Weights, names: Sequence[str]) -> Entry:
+    """The source's entry under the first of `names` that it has."""
     for name in names:
         if name in source.entries:
             return source.entries[name]
     raise ModelError(f"{source.label} has no tensor {names[0]!r}. Only whole models of one architecture can be merged.")
 
+# %% ../../nbs/averaging/merge.ipynb #8dea5004
+_EMBEDDINGS = ("embed", "wte", "shared")
+
+
+def _embedding_name(source: Weights, row: int) -> str:
+    """For an error message: the name of an embedding that has this row."""
+    for name, entry in source.entries.items():
+        has_row = len(entry.shape) > 0 and entry.shape[0] > row
+        if has_row and any(word in name for word in _EMBEDDINGS):
+            return name
+    return "the embedding"
+
 
 def _check_vocabularies(sources: Sequence[Weights]) -> None:
-    for first, second in itertools.pairwise(source for source in sources if source.tokens):
+    with_tokens = [source for source in sources if source.tokens]
+    for first, second in itertools.pairwise(with_tokens):
         for index in sorted(first.tokens.keys() & second.tokens.keys()):
             if first.tokens[index] != second.tokens[index]:
-                rows = (name for name, entry in first.entries.items() if entry.shape[:1] > (index,))
-                embedding = next((name for name in rows if any(map(name.count, _EMBEDDINGS))), "the embedding")
+                embedding = _embedding_name(first, index)
                 raise ModelError(
                     f"Row {index} of {embedding!r} stands for {first.tokens[index]!r} in {first.label} and for "
                     f"{second.tokens[index]!r} in {second.label}. Only models of one vocabulary can be merged."
                 )
 
 
-_EMBEDDINGS = ("embed", "wte", "shared")
-
-
 def checked_sources(sources: Sequence[Weights]) -> dict[str, list[Entry]]:
+    """Each name's entry in every source, if the sources agree in shapes and vocabulary."""
     aligned = _aligned(sources)
     _check_vocabularies(sources)
     return aligned
 
-# %% ../../nbs/averaging/merge.ipynb #df5e528a
+# %% ../../nbs/averaging/merge.ipynb #48400a6e
 def _float(entry: Entry) -> Tensor:
     return entry.read().to("cpu", torch.float32)
 
 
 def _merge_one(name: str, entries: list[Entry], method: str, weights: list[float], density: float, seed: int) -> Tensor:
+    """One merged tensor. `entries` has one for each model, and then the base's if the method needs it."""
     first = entries[0].read()
     if not first.is_floating_point():
         return first.to("cpu", copy=True)
-    tensors = itertools.chain([first.to("cpu", torch.float32)], map(_float, entries[1 : len(weights)]))
+    others = map(_float, entries[1 : len(weights)])  # each is read when its turn comes
+    tensors = itertools.chain([first.to("cpu", torch.float32)], others)
     if method not in NEED_BASE:
         return METHODS[method](tensors, Recipe(weights))
     digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
-    return METHODS[method](tensors, Recipe(weights, density, _float(entries[-1]), generator))
+    base = _float(entries[-1])
+    return METHODS[method](tensors, Recipe(weights, density, base, generator))
+
+
+def _labelled(models: Iterable[Mergeable]) -> dict[str, Mergeable]:
+    """The models, under the names that errors call them by."""
+    is_one_model = isinstance(models, str | os.PathLike | nn.Module | Mapping)
+    labelled = {}
+    if isinstance(models, Iterable) and not is_one_model:
+        labelled = {f"model {number}": model for number, model in enumerate(models, 1)}
+    if not labelled:
+        raise ConfigError("models must be a list of at least one model, such as merge([policy, reference]).")
+    return labelled
 
 
 def merge(
@@ -113,15 +138,30 @@ def merge(
     density: float = 0.5,
     seed: int = 0,
 ) -> dict[str, Tensor]:
-    """One float32 state dict from several models: live ones, folders, Hub ids or state dicts.
+    """One state dict from several models of one architecture and one vocabulary.
 
-    `method` is "linear", "slerp", "task_arithmetic", "ties" or "dare_ties". The last three need `base`,
-    the model that the others were trained from; the last two keep the share `density` of each model's changes.
+    Folders are read one tensor at a time. Tied weights stay tied, integer buffers come from the first model,
+    and an adapter counts as the weights it amounts to. Quantized models are refused.
+
+    Args:
+        models: A list of loaded models, folders, Hub ids or state dicts, in any mix.
+        method: `"linear"` is the weighted mean, and `"slerp"` a point on the arc between two models.
+            `"task_arithmetic"` adds each model's change to `base`. `"ties"` adds the mean of the largest
+            changes that agree in sign, and `"dare_ties"` does so with changes kept at random.
+        weights: One number for each model; 1 for each by default. `"task_arithmetic"` uses them as given,
+            and the other methods scale them to add up to 1.
+        base: The model that the others were trained from. `"task_arithmetic"`, `"ties"` and `"dare_ties"` need it.
+        density: The share of each model's changes that `"ties"` and `"dare_ties"` keep.
+        seed: Decides which changes `"dare_ties"` keeps.
+
+    Returns:
+        A state dict on the CPU, whose floating-point tensors are float32.
+
+    Example:
+        merged = merge([session.model, session.ref_model], weights=[3, 1])
+        session.evaluate(weights=merged)
     """
-    single = isinstance(models, str | os.PathLike | nn.Module | Mapping) or not isinstance(models, Iterable)
-    labelled = {} if single else {f"model {number}": model for number, model in enumerate(models, 1)}
-    if not labelled:
-        raise ConfigError("models must be a list of at least one model, such as merge([policy, reference]).")
+    labelled = _labelled(models)
     shares = checked_options(len(labelled), method, weights, density)
     _whole(0).check("seed", seed)
     if method in NEED_BASE:
@@ -129,8 +169,12 @@ def merge(
             raise ConfigError(f"{method} merges changes from a base; pass base=, the model the others started from.")
         labelled["the base"] = base
     with Reader() as reader:
-        aligned = checked_sources([reader.open(source, label) for label, source in labelled.items()])
-        places = {name: tuple(entry.place for entry in entries) for name, entries in aligned.items()}
-        owners = {places[name]: name for name in sorted(aligned)}
-        merged = {name: _merge_one(name, aligned[name], method, shares, density, seed) for name in owners.values()}
-    return {name: merged[owners[place]] for name, place in places.items()}
+        sources = [reader.open(source, label) for label, source in labelled.items()]
+        aligned = checked_sources(sources)
+        # Names have the same key if they are tied in every source. The last in sorted order stands for them all.
+        tie_keys = {name: tuple(entry.place for entry in entries) for name, entries in aligned.items()}
+        names = {tie_keys[name]: name for name in sorted(aligned)}
+        merged = {}
+        for key, name in names.items():
+            merged[key] = _merge_one(name, aligned[name], method, shares, density, seed)
+    return {name: merged[key] for name, key in tie_keys.items()}

@@ -13,9 +13,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# %% ../../nbs/averaging/methods.ipynb #0fa90e71
+# %% ../../nbs/averaging/methods.ipynb #d4678f46
 @dataclass(frozen=True)
 class Recipe:
+    """What a method needs besides the tensors: each model's weight, and for some methods the rest."""
+
     weights: Sequence[float]
     density: float = 1.0
     base: Tensor = torch.zeros(())  # noqa: RUF009
@@ -25,16 +27,19 @@ class Recipe:
 def _change(tensor: Tensor, start: Tensor) -> Tensor:
     return torch.where(tensor == start, 0, tensor - start)  # a mask of -inf has not changed, though inf - inf is NaN
 
-# %% ../../nbs/averaging/methods.ipynb #4dbcddd2
+# %% ../../nbs/averaging/methods.ipynb #eed45649
 def linear(tensors: Iterator[Tensor], recipe: Recipe) -> Tensor:
-    first, total = next(tensors), sum(recipe.weights)
+    """The weighted mean."""
+    first = next(tensors)
+    total = sum(recipe.weights)
     result = first.clone()
     for tensor, weight in zip(tensors, recipe.weights[1:], strict=True):
         result.add_(_change(tensor, first), alpha=weight / total)
     return result
 
-# %% ../../nbs/averaging/methods.ipynb #c4259250
+# %% ../../nbs/averaging/methods.ipynb #290f6d07
 def slerp(tensors: Iterator[Tensor], recipe: Recipe) -> Tensor:
+    """A point on the arc between two tensors."""
     first, second = tensors
     share = recipe.weights[1] / sum(recipe.weights)
     lengths = first.norm() * second.norm()
@@ -44,38 +49,50 @@ def slerp(tensors: Iterator[Tensor], recipe: Recipe) -> Tensor:
     angle = math.acos(cosine)
     return (math.sin((1 - share) * angle) * first + math.sin(share * angle) * second) / math.sin(angle)
 
-# %% ../../nbs/averaging/methods.ipynb #6e8fa598
+# %% ../../nbs/averaging/methods.ipynb #272a5495
 def task_arithmetic(tensors: Iterator[Tensor], recipe: Recipe) -> Tensor:
+    """The base plus each weighted change from it."""
     result = recipe.base.clone()
     for tensor, weight in zip(tensors, recipe.weights, strict=True):
         result.add_(_change(tensor, recipe.base), alpha=weight)
     return result
 
-# %% ../../nbs/averaging/methods.ipynb #4bdf8ced
+# %% ../../nbs/averaging/methods.ipynb #f699d731
 def _elect(changes: Iterable[Tensor], recipe: Recipe) -> Tensor:
-    up, down, for_up, for_down = (torch.zeros_like(recipe.base) for _ in range(4))
+    """The base plus, entry by entry, the weighted mean of the changes whose sign wins the vote."""
+    up = torch.zeros_like(recipe.base)
+    down = torch.zeros_like(recipe.base)
+    votes_up = torch.zeros_like(recipe.base)
+    votes_down = torch.zeros_like(recipe.base)
     for change, weight in zip(changes, recipe.weights, strict=True):
         up.add_(change.clamp(min=0), alpha=weight)
         down.add_(change.clamp(max=0), alpha=weight)
-        for_up.add_(change > 0, alpha=weight)
-        for_down.add_(change < 0, alpha=weight)
+        votes_up.add_(change > 0, alpha=weight)
+        votes_down.add_(change < 0, alpha=weight)
     rises = up + down >= 0
-    total, voters = torch.where(rises, up, down), torch.where(rises, for_up, for_down)
-    return recipe.base + total / voters.masked_fill_(voters == 0, 1)
+    total = torch.where(rises, up, down)
+    votes = torch.where(rises, votes_up, votes_down)
+    votes.masked_fill_(votes == 0, 1)  # where no model changed, the total is 0 too
+    return recipe.base + total / votes
 
 
 def ties(tensors: Iterator[Tensor], recipe: Recipe) -> Tensor:
+    """The vote over each model's largest changes."""
     from peft.utils.merge_utils import magnitude_based_pruning as trim
 
-    return _elect((trim(_change(tensor, recipe.base), recipe.density) for tensor in tensors), recipe)
+    changes = (trim(_change(tensor, recipe.base), recipe.density) for tensor in tensors)
+    return _elect(changes, recipe)
 
-# %% ../../nbs/averaging/methods.ipynb #1584adcb
+# %% ../../nbs/averaging/methods.ipynb #6a724781
 def dare_ties(tensors: Iterator[Tensor], recipe: Recipe) -> Tensor:
+    """The vote over a random share of each model's changes."""
+
     def drop(change: Tensor) -> Tensor:
         kept = torch.rand(change.shape, generator=recipe.generator) < recipe.density
         return change * kept / recipe.density
 
-    return _elect((drop(_change(tensor, recipe.base)) for tensor in tensors), recipe)
+    changes = (drop(_change(tensor, recipe.base)) for tensor in tensors)
+    return _elect(changes, recipe)
 
 
 Method = Callable[[Iterator[Tensor], Recipe], Tensor]

@@ -25,9 +25,11 @@ from ._linear import linear, suits_onednn
 from ._loading import Model
 from ._shards import shallow_tree
 
-# %% ../../nbs/models/compute.ipynb #2945f5cf
+# %% ../../nbs/models/compute.ipynb #f0412a12
 @dataclass(frozen=True)
 class Compute:
+    """How to run a model: the type of its matrix products, and whether blocks are checkpointed."""
+
     dtype: torch.dtype
     checkpointing: bool = False
     upcast: bool = False  # weights other than the matrices of linear layers take part as float32
@@ -38,8 +40,9 @@ class Compute:
         return cls(next(weight.dtype for weight in model.parameters() if weight.is_floating_point()))
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
-        narrow = self.dtype in _HALF
-        return torch.autocast(device.type, self.dtype if narrow else None, enabled=narrow, cache_enabled=False)
+        """torch's autocast to this type, which is off unless that is half precision."""
+        half = self.dtype in _HALF
+        return torch.autocast(device.type, self.dtype if half else None, enabled=half, cache_enabled=False)
 
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -50,58 +53,80 @@ def device_of(model: Model) -> torch.device:
     device: torch.device = next(model.parameters()).device
     return device
 
-# %% ../../nbs/models/compute.ipynb #b5cb55c9
+# %% ../../nbs/models/compute.ipynb #3264cc38
 def matrix_of(layer: Any) -> Tensor:
     """A linear layer's weight as (outputs, inputs). GPT-2 stores it the other way round."""
     weight: Tensor = layer.weight
     return weight.T if isinstance(layer, Conv1D) else weight
 
 
-def _cast(module: Any, compute: Compute) -> None:
+def _cast_parameters(module: Any, compute: Compute) -> None:
+    """Cast a module's own half-precision parameters, except the matrix of a linear layer."""
     for name, weight in module._parameters.items():
-        if type(weight) is not nn.Parameter or weight.dtype not in _HALF:  # absent, quantized, or wide enough
+        if type(weight) is not nn.Parameter or weight.dtype not in _HALF:  # absent, quantized, or float32 already
             continue
-        if name != "weight" or type(module) not in LINEAR:
-            wide = compute.upcast or isinstance(module, nn.LayerNorm)  # whose bias may train, in float32
-            module._parameters[name] = weight.to(torch.float32 if wide else compute.dtype)
-    if type(module) in LINEAR:
-        other_type = module.weight.dtype in _HALF and module.weight.dtype != compute.dtype
-        if other_type or (type(module.weight) is nn.Parameter and suits_onednn(module.weight, compute.dtype)):
-            module.forward = partial(linear, matrix=matrix_of(module), bias=module.bias, dtype=compute.dtype)
-    for layer in module.wo.modules() if module._modules.get("wo") else ():  # T5 rounds to this matrix's own type
-        if type(layer) is nn.Linear and layer.weight.dtype in _HALF:
-            layer._parameters["weight"] = layer.weight.to(compute.dtype)  # type: ignore[assignment]
+        if name == "weight" and type(module) in LINEAR:
+            continue
+        upcast = compute.upcast or isinstance(module, nn.LayerNorm)  # whose bias may train, in float32
+        module._parameters[name] = weight.to(torch.float32 if upcast else compute.dtype)
 
-# %% ../../nbs/models/compute.ipynb #d02699d0
+
+def _cast_when_called(layer: Any, dtype: torch.dtype) -> None:
+    """Send a linear layer through `linear`, if its matrix needs a cast or oneDNN would be faster."""
+    needs_cast = layer.weight.dtype in _HALF and layer.weight.dtype != dtype
+    unquantized = type(layer.weight) is nn.Parameter
+    if needs_cast or (unquantized and suits_onednn(layer.weight, dtype)):
+        layer.forward = partial(linear, matrix=matrix_of(layer), bias=layer.bias, dtype=dtype)
+
+
+def _cast(module: Any, compute: Compute) -> None:
+    """Make one module of a view compute in the type that `compute` asks for."""
+    _cast_parameters(module, compute)
+    if type(module) in LINEAR:
+        _cast_when_called(module, compute.dtype)
+    if module._modules.get("wo"):  # T5 rounds this layer's input to the type of its matrix
+        for layer in module.wo.modules():
+            if type(layer) is nn.Linear and layer.weight.dtype in _HALF:
+                layer._parameters["weight"] = layer.weight.to(compute.dtype)  # type: ignore[assignment]
+
+# %% ../../nbs/models/compute.ipynb #1acf2884
 _GATED = {f"{family}MLP" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma3", "Olmo2", "SmolLM3")}
 
 
 def _gated(states: Tensor, layer: Any) -> Tensor:
+    """A gated feed-forward layer whose activation and gated product are recomputed in the backward pass."""
+
     def finish(gate: Tensor, up: Tensor) -> Any:
         return layer.down_proj(layer.act_fn(gate) * up)
 
-    halves = layer.gate_proj(states), layer.up_proj(states)
-    output: Tensor = checkpoint(finish, *halves, use_reentrant=False, preserve_rng_state=False)
+    gate = layer.gate_proj(states)
+    up = layer.up_proj(states)
+    output: Tensor = checkpoint(finish, gate, up, use_reentrant=False, preserve_rng_state=False)
     return output
 
 
 def _keep_less(module: Any) -> None:
+    """Run `module` through `_gated`, if it is a layer that is known to compute just that."""
     kind = type(module)
-    if kind.__name__ in _GATED and kind.__module__.startswith("transformers.") and type(module.down_proj) is nn.Linear:
+    known = kind.__name__ in _GATED and kind.__module__.startswith("transformers.")
+    if known and type(module.down_proj) is nn.Linear:
         module.forward = partial(_gated, layer=copy.copy(module))
 
-# %% ../../nbs/models/compute.ipynb #e3446def
+# %% ../../nbs/models/compute.ipynb #aff0ad50
 def checkpoint_block(module: Any) -> None:
+    """If `module` is a transformer block, make it recompute its activations in the backward pass."""
     if isinstance(module, GradientCheckpointingLayer):
-        inner = copy.copy(module)  # not `module` itself: a cycle would keep the twin alive after the call
+        inner = copy.copy(module)  # not `module` itself: a cycle would keep the view alive after the call
         module.forward = partial(checkpoint, inner.forward, use_reentrant=False, preserve_rng_state=False)
 
 
 def is_patched(model: Model) -> bool:
+    """Whether the `forward` of any module has been replaced, as accelerate does."""
     return any("forward" in vars(module) for module in model.modules())
 
 
 def compute_view(model: Model, compute: Compute, attention: str | None = None) -> Model:
+    """The model's parameters in a tree of modules that is in eval mode and runs as `compute` says."""
     if is_patched(model):
         return copy_with(model, lambda _, weight: weight).eval()
     config = copy.copy(model.config)
@@ -115,18 +140,24 @@ def compute_view(model: Model, compute: Compute, attention: str | None = None) -
         if type(module) is NewGELUActivation:
             module.forward = partial(nn.functional.gelu, approximate="tanh")
         _cast(module, compute)
-        if torch.is_grad_enabled():
-            (checkpoint_block if compute.checkpointing else _keep_less)(module)
+        if not torch.is_grad_enabled():
+            return
+        if compute.checkpointing:
+            checkpoint_block(module)
+        else:
+            _keep_less(module)
 
     return shallow_tree(model, adjust)
 
-# %% ../../nbs/models/compute.ipynb #49f0b3ba
+# %% ../../nbs/models/compute.ipynb #1806996e
 def keep_differentiable(model: Model) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights, and refuse a model where it already has."""
     for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
-                raise ModelError(
-                    "This 4-bit model has run on the CPU, and bitsandbytes has repacked its weights in a form that "
-                    "gives no gradient. Load it afresh, and hand it over before you generate with it."
-                )
+        if not hasattr(module, "support_avx512bf16_for_cpu"):
+            continue
+        module.support_avx512bf16_for_cpu = False
+        if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
+            raise ModelError(
+                "This 4-bit model has run on the CPU, and bitsandbytes has repacked its weights in a form that "
+                "gives no gradient. Load it afresh, and hand it over before you generate with it."
+            )

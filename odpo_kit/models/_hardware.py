@@ -14,51 +14,74 @@ import torch
 
 from ..errors import ConfigError
 
-# %% ../../nbs/models/hardware.ipynb #a58b78e0
+# %% ../../nbs/models/hardware.ipynb #5617d898
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def pick_device(name: str) -> torch.device:
+    """The device that `name` stands for, which may be "auto". One that is absent is refused."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = _best_device()
     try:
         device = torch.device(name)
     except RuntimeError as error:
         raise ConfigError(f"{name!r} is not a device. Use 'auto', 'cpu', 'cuda', 'cuda:1' or 'mps'.") from error
     present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    index = int(os.environ.get("LOCAL_RANK", 0)) if name == "cuda" else device.index or 0
+    index = device.index or 0
+    if name == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= present.get(device.type, 0):
         raise ConfigError(f"This machine has no device {device.type}:{index} that torch can use. Try device='auto'.")
     return torch.device("cpu") if device.type == "cpu" else torch.device(device.type, index)
 
-# %% ../../nbs/models/hardware.ipynb #764b8e51
+# %% ../../nbs/models/hardware.ipynb #622410ec
 def _fastest(device: torch.device) -> str:
+    """The name of the fastest type that the device has instructions for."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
+        if major >= 8:
+            return "bfloat16"
+        return "float16" if major == 7 else "float32"
     features = torch.cpu.get_capabilities()
     native = device.type == "cpu" and any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
     return "bfloat16" if native else "float32"
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, _fastest(device) if precision == "auto" else precision)
+    """The type that `precision` stands for on this device, which may be "auto"."""
+    if precision == "auto":
+        precision = _fastest(device)
+    dtype: torch.dtype = getattr(torch, precision)
     return dtype
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
-# %% ../../nbs/models/hardware.ipynb #3bbb12dd
+# %% ../../nbs/models/hardware.ipynb #02bdef8c
+_M_TRIM_THRESHOLD = -1  # these three are from malloc.h
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
+
+
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory(device: torch.device) -> None:
-    if device.type == "cpu" and (library := _glibc()):
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
-        for setting, value in ((trim_threshold, 2**31 - 1), (top_pad, 2**26), (mmap_threshold, 2**25)):
-            library.mallopt(setting, value)
+    """On a CPU with glibc, have the process keep the memory it frees, for the next step."""
+    library = _glibc() if device.type == "cpu" else None
+    if library:
+        library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        library.mallopt(_M_TOP_PAD, 2**26)
+        library.mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def release_freed_memory() -> None:
+    """Hand freed memory back to the system, on the GPU and the CPU."""
     torch.cuda.empty_cache()
     if library := _glibc():
         library.malloc_trim(0)

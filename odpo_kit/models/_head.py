@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['centre_of', 'narrowed', 'log_softmax', 'target_logps', 'share_gradient']
 
-# %% ../../nbs/models/head.ipynb #03287eb1
+# %% ../../nbs/models/head.ipynb #630fb29f
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,81 +16,97 @@ from torch.utils.checkpoint import checkpoint
 
 from ._linear import linear, product
 
-# %% ../../nbs/models/head.ipynb #1fae4da3
+# %% ../../nbs/models/head.ipynb #6ba87c20
 def centre_of(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """The head's mean row, if `dtype` is half precision."""
     return weight.mean(0, dtype=torch.float32) if dtype.itemsize < 4 else None
 
 
 def narrowed(weight: Tensor, centre: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return (weight if centre is None else weight - centre).to(dtype)
+    """Rows of the head, less the centre if there is one, in `dtype`."""
+    if centre is None:
+        return weight.to(dtype)
+    return (weight - centre).to(dtype)
 
-
+# %% ../../nbs/models/head.ipynb #721e6814
 def _slices(states: Tensor, vocabulary: int) -> Iterator[slice]:
+    """Stretches of the vocabulary, each a multiple of 256 wide but for the last."""
     room = 2**21 if states.device.type == "cpu" else 2**26  # logits at once: a CPU wants them in its cache
     width = max(256, room // len(states) // 256 * 256)
-    return (slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width))
+    for start in range(0, vocabulary, width):
+        yield slice(start, min(start + width, vocabulary))
 
 
-def _logits(states: Tensor, matrix: Tensor, bias: Tensor | None, words: slice) -> Tensor:
+def _logits(states: Tensor, matrix: Tensor, bias: Tensor | None, columns: slice) -> Tensor:
+    """The float32 logits of one slice. `matrix` holds that slice's rows, and `bias` is whole."""
     logits = linear(states, matrix, None, matrix.dtype).float()
-    return logits if bias is None else logits + bias[words]
+    return logits if bias is None else logits + bias[columns]
 
 
-def _targets_in(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
-    inside = (words.start <= targets) & (targets < words.stop)
-    return inside, ((targets - words.start) * inside)[:, None]
+def _targets_in(targets: Tensor, columns: slice) -> tuple[Tensor, Tensor]:
+    """Which targets lie in the slice, (tokens,), and at which of its columns, (tokens, 1). The others get 0."""
+    inside = (columns.start <= targets) & (targets < columns.stop)
+    index = (targets - columns.start) * inside
+    return inside, index[:, None]
 
-# %% ../../nbs/models/head.ipynb #8aadbe70
+# %% ../../nbs/models/head.ipynb #fba14831
 _KEPT_LOGITS = 2**26
 
 
 def _exponentiate(logits: Tensor) -> Tensor:
-    """Turn `logits` into exp(logits - top), in place, and return each row's top."""
-    top = logits.amax(1).clamp_(min=torch.finfo(logits.dtype).min)
-    logits.sub_(top[:, None]).exp_()
-    return top
+    """Turn `logits` into exp(logits - row_max), in place, and return `row_max`."""
+    row_max = logits.amax(1).clamp_(min=torch.finfo(logits.dtype).min)
+    logits.sub_(row_max[:, None]).exp_()
+    return row_max
 
 
 class _SlicedLogps(torch.autograd.Function):
+    """Log-probs of targets under a linear head. It owns the slices that are kept for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, keep: bool) -> Tensor:
-        centre, ctx.kept = centre_of(weight, states.dtype), {}
-        picked, sums = states.new_zeros(len(states), dtype=torch.float32), []
-        for words in _slices(states, len(weight)):
-            logits = _logits(states, narrowed(weight[words], centre, states.dtype), bias, words)
-            inside, index = _targets_in(targets, words)
-            picked = torch.where(inside, logits.gather(1, index)[:, 0], picked)
-            top = _exponentiate(logits)
-            sums.append(logits.sum(1).log() + top)
-            if keep and words.stop * len(states) <= _KEPT_LOGITS:
-                ctx.kept[words.start] = logits, top
-        total = torch.stack(sums).logsumexp(0)
-        ctx.save_for_backward(states, weight, bias, targets, total, centre)
-        return picked - total
+        centre = centre_of(weight, states.dtype)
+        ctx.kept = {}
+        target_logits = states.new_zeros(len(states), dtype=torch.float32)
+        log_sums = []
+        for columns in _slices(states, len(weight)):
+            logits = _logits(states, narrowed(weight[columns], centre, states.dtype), bias, columns)
+            inside, index = _targets_in(targets, columns)
+            target_logits = torch.where(inside, logits.gather(1, index)[:, 0], target_logits)
+            row_max = _exponentiate(logits)  # from here on, `logits` holds exponentials
+            log_sums.append(logits.sum(1).log() + row_max)
+            if keep and columns.stop * len(states) <= _KEPT_LOGITS:
+                ctx.kept[columns.start] = (logits, row_max)
+        log_total = torch.stack(log_sums).logsumexp(0)
+        ctx.save_for_backward(states, weight, bias, targets, log_total, centre)
+        return target_logits - log_total
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, bias, targets, total, centre = ctx.saved_tensors
-        for_states = torch.zeros_like(states, dtype=torch.float32)
-        for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for words in _slices(states, len(weight)):
-            matrix = narrowed(weight[words], centre, states.dtype)
-            if words.start in ctx.kept:
-                odds, top = ctx.kept.pop(words.start)
+    def backward(ctx: Any, grad_logps: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, bias, targets, log_total, centre = ctx.saved_tensors
+        grad_states = torch.zeros_like(states, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for columns in _slices(states, len(weight)):
+            matrix = narrowed(weight[columns], centre, states.dtype)
+            if columns.start in ctx.kept:
+                exps, row_max = ctx.kept.pop(columns.start)
             else:
-                top = _exponentiate(odds := _logits(states, matrix, bias, words))
-            inside, index = _targets_in(targets, words)
-            slope = odds.mul_((-upstream * (top - total).exp())[:, None])  # (tokens, words)
-            slope = slope.scatter_add_(1, index, (upstream * inside)[:, None]).to(states.dtype)
-            for_states += product(slope, matrix.T)
-            if for_weight is not None:
-                for_weight[words] = slope.T @ states
-            if for_bias is not None:
-                for_bias[words] = slope.sum(0)
-        return for_states.to(states.dtype), for_weight, for_bias, None, None
+                exps = _logits(states, matrix, bias, columns)
+                row_max = _exponentiate(exps)
+            inside, index = _targets_in(targets, columns)
+            # Minus the softmax, which is exps * exp(row_max - log_total); then one more at each target.
+            grad_logits = exps.mul_((-grad_logps * (row_max - log_total).exp())[:, None])  # (tokens, columns)
+            grad_logits.scatter_add_(1, index, (grad_logps * inside)[:, None])
+            grad_logits = grad_logits.to(states.dtype)
+            grad_states += product(grad_logits, matrix.T)
+            if grad_weight is not None:
+                grad_weight[columns] = grad_logits.T @ states
+            if grad_bias is not None:
+                grad_bias[columns] = grad_logits.sum(0)
+        return grad_states.to(states.dtype), grad_weight, grad_bias, None, None
 
-# %% ../../nbs/models/head.ipynb #b0455d3f
+# %% ../../nbs/models/head.ipynb #ebb2e312
 def log_softmax(head: nn.Module, states: Tensor, dtype: torch.dtype) -> Tensor:
     """Log-probs of the whole vocabulary, (tokens, vocabulary), for a few tokens."""
     if type(head) is not nn.Linear:
@@ -99,35 +116,39 @@ def log_softmax(head: nn.Module, states: Tensor, dtype: torch.dtype) -> Tensor:
     return _logits(states.to(dtype), matrix, head.bias, slice(None)).log_softmax(-1)
 
 
-def _picked(head: nn.Module, states: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+def _chunk_logps(head: nn.Module, states: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
     return log_softmax(head, states, dtype).gather(1, targets[:, None])[:, 0]
 
 
 def target_logps(head: nn.Module, states: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
     """The float32 log-prob of `targets[i]` given `states[i]`."""
     if type(head) is nn.Linear:
-        logps: Tensor = _SlicedLogps.apply(states.to(dtype), head.weight, head.bias, targets, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+        keep = torch.is_grad_enabled()  # asked here, since it is always off inside a Function
+        logps: Tensor = _SlicedLogps.apply(states.to(dtype), head.weight, head.bias, targets, keep)  # type: ignore[no-untyped-call]
         return logps
+    chunk_logps = partial(checkpoint, _chunk_logps, use_reentrant=False, preserve_rng_state=False)
     chunks = zip(states.split(256), targets.split(256), strict=True)
-    return torch.cat(
-        [checkpoint(_picked, head, *chunk, dtype, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
-    )
+    return torch.cat([chunk_logps(head, rows, ids, dtype) for rows, ids in chunks])
 
-# %% ../../nbs/models/head.ipynb #23b60f8a
+# %% ../../nbs/models/head.ipynb #fc4c6b61
 class _TwoUses(torch.autograd.Function):
+    """Two aliases of one weight, whose gradients are added in the first one's memory."""
+
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
         return weight.detach(), weight.detach()
 
     @staticmethod
-    def backward(ctx: Any, of_head: Tensor, of_embedding: Tensor) -> Tensor:
-        return of_head.add_(of_embedding)
+    def backward(ctx: Any, grad_head: Tensor, grad_embedding: Tensor) -> Tensor:
+        return grad_head.add_(grad_embedding)
 
 
 def share_gradient(head: nn.Module, embedding: nn.Module) -> None:
-    """For the modules of a twin, which may be changed."""
+    """Give a tied head and embedding one gradient buffer. This changes them, so pass those of a compute view."""
     if type(head) is not nn.Linear or not isinstance(embedding, nn.Embedding):
         return
     if embedding.weight is head.weight and head.weight.is_cpu and head.weight.requires_grad:
-        head._parameters["weight"], embedding._parameters["weight"] = _TwoUses.apply(head.weight)  # type: ignore[no-untyped-call]
+        for_head, for_embedding = _TwoUses.apply(head.weight)  # type: ignore[no-untyped-call]
+        head._parameters["weight"] = for_head
+        embedding._parameters["weight"] = for_embedding
         embedding.sparse = True

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['is_large', 'has_wide_vectors', 'suits_onednn', 'onednn_linear', 'product', 'linear']
 
-# %% ../../nbs/models/linear.ipynb #03287eb1
+# %% ../../nbs/models/linear.ipynb #719b6cc4
 import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/models/linear.ipynb #1fae4da3
+# %% ../../nbs/models/linear.ipynb #a900d4bd
 for _setting in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's around it
     os.environ.setdefault(_setting, "48")
 
@@ -20,54 +20,75 @@ _SMALLEST = 2**16  # below this many weights, the call costs more than the arith
 
 
 def is_large(matrix: Tensor) -> bool:
+    """Whether this is a matrix on the CPU that is worth a special routine."""
     return matrix.is_cpu and matrix.numel() >= _SMALLEST
 
 
 def has_wide_vectors() -> bool:
+    """Whether the processor has AVX-512, and torch has oneDNN to use it."""
     return bool(torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_f"))
 
 
 def suits_onednn(matrix: Tensor, dtype: torch.dtype) -> bool:
+    """Whether oneDNN is the faster library for a product with this matrix in `dtype`."""
     return dtype == torch.float32 and is_large(matrix) and has_wide_vectors()
 
 
 def onednn_linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`inputs @ matrix.T + bias` by oneDNN, with no gradient."""
     outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, matrix, bias, "none", [], "")
     return outputs
 
 
 def product(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ matrix.T + bias`, where no gradient is wanted."""
-    return (onednn_linear if suits_onednn(matrix, matrix.dtype) else nn.functional.linear)(inputs, matrix, bias)
+    if suits_onednn(matrix, matrix.dtype):
+        return onednn_linear(inputs, matrix, bias)
+    return nn.functional.linear(inputs, matrix, bias)
 
-# %% ../../nbs/models/linear.ipynb #d4f9e0c9
+# %% ../../nbs/models/linear.ipynb #99e34e85
+def _transposed(matrix: Tensor) -> Tensor:
+    """A contiguous transpose. It is made in three dimensions, since torch copies a 2-D one on a single thread."""
+    return matrix.T[None].contiguous()[0]
+
+
 class _Gradients(torch.autograd.Function):
+    """The backward half of a linear layer. Its forward saves the operands and returns a placeholder."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        for_inputs, for_matrix, _ = ctx.needs_input_grad
-        ctx.save_for_backward(inputs if for_matrix else None, matrix if for_inputs else None)
-        ctx.by_rows = matrix.is_contiguous()  # the gradient should lie in memory as the weights do
+        inputs_need_grad, matrix_needs_grad, _ = ctx.needs_input_grad
+        # The gradient of each operand needs only the other one.
+        ctx.save_for_backward(inputs if matrix_needs_grad else None, matrix if inputs_need_grad else None)
+        ctx.row_major = matrix.is_contiguous()  # the gradient should lie in memory as the weights do
         return inputs.new_zeros(()).expand(len(inputs), len(matrix))
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, matrix), slope, for_matrix = ctx.saved_tensors, slope.contiguous(), None
-        if inputs is not None:
-            left, right = (slope, inputs) if ctx.by_rows else (inputs, slope)
-            for_matrix = product(left.T[None].contiguous()[0], right.T)  # torch copies a 2-D transpose on one thread
-            for_matrix = for_matrix if ctx.by_rows else for_matrix.T
-        for_inputs = None if matrix is None else product(slope, matrix.T)
-        return for_inputs, for_matrix, slope.sum(0) if ctx.needs_input_grad[2] else None
+    def backward(ctx: Any, grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, matrix = ctx.saved_tensors
+        grad_outputs = grad_outputs.contiguous()
+        grad_inputs = grad_matrix = grad_bias = None
+        if inputs is not None and ctx.row_major:
+            grad_matrix = product(_transposed(grad_outputs), inputs.T)
+        elif inputs is not None:
+            grad_matrix = product(_transposed(inputs), grad_outputs.T).T
+        if matrix is not None:
+            grad_inputs = product(grad_outputs, matrix.T)
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad_outputs.sum(0)
+        return grad_inputs, grad_matrix, grad_bias
 
 
 class _Value(torch.autograd.Function):
+    """The forward half: it computes the product, and passes the gradient on to the placeholder."""
+
     @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, operands: tuple[Tensor, Tensor, Tensor | None]) -> Tensor:
+    def forward(ctx: Any, placeholder: Tensor, operands: tuple[Tensor, Tensor, Tensor | None]) -> Tensor:
         return product(*operands)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
-        return slope, None
+    def backward(ctx: Any, grad_outputs: Tensor) -> tuple[Tensor, None]:
+        return grad_outputs, None
 
 
 def linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -75,6 +96,8 @@ def linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dty
     matrix = matrix.to(dtype)
     if inputs.dtype != dtype or not suits_onednn(matrix, dtype):
         return nn.functional.linear(inputs, matrix, bias)
-    operands = inputs.reshape(-1, inputs.shape[-1]).contiguous(), matrix, bias
-    outputs: Tensor = _Value.apply(_Gradients.apply(*operands), operands)  # type: ignore[no-untyped-call]
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    placeholder = _Gradients.apply(rows, matrix, bias)  # type: ignore[no-untyped-call]
+    # In a tuple, the operands are hidden from autograd.
+    outputs: Tensor = _Value.apply(placeholder, (rows, matrix, bias))  # type: ignore[no-untyped-call]
     return outputs.view(*inputs.shape[:-1], len(matrix))

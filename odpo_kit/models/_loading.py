@@ -29,12 +29,12 @@ from ..errors import ModelError, OdpoError
 if TYPE_CHECKING:
     from peft import PeftModel
 
-# %% ../../nbs/models/loading.ipynb #9ad2288e
+# %% ../../nbs/models/loading.ipynb #8f4159a9
 Model: TypeAlias = Union[PreTrainedModel, "PeftModel"]
 Tokenizer: TypeAlias = PreTrainedTokenizerBase
 Source: TypeAlias = str | os.PathLike[str] | Module
 
-
+# %% ../../nbs/models/loading.ipynb #7d27ee3a
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
     """Hide transformers' bars, which from a background thread would land in whichever cell ran last."""
@@ -47,13 +47,15 @@ def no_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def loading(what: str, name: str) -> Iterator[None]:
+    """Turn any failure to load `what` from `name` into a `ModelError`."""
     try:
         with torch.random.fork_rng(devices=[]), no_progress_bars():
             yield
     except OdpoError:
         raise
     except Exception as error:
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        lines = str(error).strip().splitlines()
+        reason = lines[0] if lines else type(error).__name__
         raise ModelError(
             f"Cannot load {what} from {name!r}: {reason} "
             f"Give a Hub id, a folder written by save_pretrained, or {what} that is already loaded."
@@ -61,19 +63,21 @@ def loading(what: str, name: str) -> Iterator[None]:
 
 
 def source_name(source: object) -> str:
+    """A Hub id or a folder, as a string with `~` expanded."""
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"A model is a Hub id, a folder or a loaded model; got {type(source).__name__}.")
     return os.path.expanduser(os.fspath(source))
 
-# %% ../../nbs/models/loading.ipynb #053b0b38
+# %% ../../nbs/models/loading.ipynb #8784e45a
 def load_whole(kind: Any, name: str, what: str, **options: Any) -> Model:
     """`kind.from_pretrained`, refusing a checkpoint that lacks some of the weights."""
     model, report = kind.from_pretrained(name, output_loading_info=True, trust_remote_code=False, **options)
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise ModelError(f"{name!r} is not {what}: it has no weights for {', '.join(missing[:3])}. Choose {what}.")
     return model
 
-
+# %% ../../nbs/models/loading.ipynb #50ceda1d
 def load_model(source: Source, **options: Any) -> Model:
     """A causal or encoder-decoder language model. An adapter's folder gives its base with the adapter on it."""
     if isinstance(source, Module):
@@ -92,6 +96,7 @@ def load_model(source: Source, **options: Any) -> Model:
 
 
 def _load_adapter(name: str) -> Model:
+    """The base model that the adapter names, with the adapter on it and ready to train."""
     from peft import PeftConfig, PeftModel
 
     config = PeftConfig.from_pretrained(name)
@@ -103,8 +108,9 @@ def _load_adapter(name: str) -> Model:
     base = load_model(config.base_model_name_or_path, revision=config.revision)
     return PeftModel.from_pretrained(base, name, is_trainable=True)
 
-# %% ../../nbs/models/loading.ipynb #f84f3a28
+# %% ../../nbs/models/loading.ipynb #b2976318
 def load_tokenizer(model: Source, given: Tokenizer | None = None) -> Tokenizer:
+    """The tokenizer that is `given`, loaded if it is a name, or else the one stored with `model`."""
     if given is not None and not isinstance(given, str | os.PathLike):
         if not hasattr(given, "convert_ids_to_tokens"):
             raise ModelError(f"tokenizer must be a tokenizer, a Hub id or a folder; got {type(given).__name__}.")
@@ -120,17 +126,21 @@ def load_tokenizer(model: Source, given: Tokenizer | None = None) -> Tokenizer:
         raise ModelError(f"{name!r} holds no tokenizer. Pass tokenizer=.")
     return tokenizer
 
-
+# %% ../../nbs/models/loading.ipynb #14558c47
 def context_length(model: Model, tokenizer: Tokenizer | None = None) -> int | None:
     """The most tokens that the model can read, if it or its tokenizer states a limit."""
-    config = model.config.get_text_config() if not model.config.is_encoder_decoder else model.config
+    config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
     limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
     limits.append(getattr(tokenizer, "model_max_length", None))
-    return min((limit for limit in limits if isinstance(limit, int) and 0 < limit < 10**8), default=None)
+    # A tokenizer with no limit states a huge number.
+    stated = [limit for limit in limits if isinstance(limit, int) and 0 < limit < 10**8]
+    return min(stated, default=None)
 
 
 def stop_ids(model: Model, tokenizer: Tokenizer) -> frozenset[int]:
     """Every token that ends a completion: chat models often list several."""
-    listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    found = [*(listed if isinstance(listed, list | tuple) else [listed]), tokenizer.eos_token_id]
-    return frozenset(token for token in found if token is not None)
+    generation_config = getattr(model, "generation_config", None)
+    listed = getattr(generation_config, "eos_token_id", None)
+    if not isinstance(listed, list | tuple):
+        listed = [listed]
+    return frozenset(token for token in [*listed, tokenizer.eos_token_id] if token is not None)

@@ -6,10 +6,10 @@
 __all__ = ['Ids', 'padded', 'decoder_start', 'batch_logps', 'token_budget', 'passes', 'check_ids', 'all_logps', 'token_logps',
            'exact_kl']
 
-# %% ../../nbs/models/logps.ipynb #c7e9fe2e
+# %% ../../nbs/models/logps.ipynb #61643d99
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,77 +22,120 @@ from ._loading import Model, context_length
 from ._shards import gathered, is_sharded
 from ._tree import Tree, TreeAttention, hidden_states, shared_length, tree_serves, tree_view
 
-# %% ../../nbs/models/logps.ipynb #a65bf22a
+# %% ../../nbs/models/logps.ipynb #685af364
 Ids = list[int]
 
 
 class _States(NamedTuple):
+    """What a pass gives before the output head is applied."""
+
     rows: Tensor  # one for each completion token, of all completions in turn
     head: nn.Module  # turns rows into logits
 
 
+def _inputs(prompts: Sequence[Ids], completions: Sequence[Ids]) -> list[Ids]:
+    """What a causal model reads. A completion's last token predicts nothing, so it is left out."""
+    return [prompt + completion[:-1] for prompt, completion in zip(prompts, completions, strict=True)]
+
+
 def _tree_states(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids], compute: Compute) -> _States:
-    device, runner = device_of(model), tree_view(model, compute)
-    tree = Tree.of([prompt + completion[:-1] for prompt, completion in zip(prompts, completions, strict=True)])
-    share_gradient(head := runner.get_output_embeddings(), runner.get_input_embeddings())
+    """Hidden states from one pass over the batch as a tree."""
+    device = device_of(model)
+    view = tree_view(model, compute)
+    tree = Tree.of(_inputs(prompts, completions))
+    head = view.get_output_embeddings()
+    share_gradient(head, view.get_input_embeddings())
     tokens, positions = torch.tensor([tree.tokens, tree.positions], device=device)
-    states = hidden_states(runner, tokens, positions, TreeAttention(tree, device))
-    nodes = [node for prompt, path in zip(prompts, tree.paths, strict=True) for node in path[len(prompt) - 1 :]]
+    states = hidden_states(view, tokens, positions, TreeAttention(tree, device))
+    nodes = []
+    for prompt, path in zip(prompts, tree.paths, strict=True):
+        nodes += path[len(prompt) - 1 :]  # the prompt's last token predicts the completion's first
     return _States(states.index_select(0, torch.tensor(nodes, device=device)), head)
 
-# %% ../../nbs/models/logps.ipynb #b9f381c8
+# %% ../../nbs/models/logps.ipynb #d2796d2a
 def padded(rows: Sequence[Ids], device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
     """Ids and their mask. Which id pads does not matter, since the mask comes from the lengths."""
     width = max(map(len, rows))
-    spare = [[0] * (width - len(row)) for row in rows]
-    both = [
-        (fill + row, fill + [1] * len(row)) if left else (row + fill, [1] * len(row) + fill)
-        for row, fill in zip(rows, spare, strict=True)
-    ]
-    ids, mask = torch.tensor(both, device=device).unbind(1)
+    ids_and_masks = []
+    for row in rows:
+        zeros = [0] * (width - len(row))
+        ones = [1] * len(row)
+        if left:
+            ids_and_masks.append((zeros + row, zeros + ones))
+        else:
+            ids_and_masks.append((row + zeros, ones + zeros))
+    ids, mask = torch.tensor(ids_and_masks, device=device).unbind(1)
     return ids.contiguous(), mask.contiguous()
 
 
+def _causal_logits(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids]) -> tuple[Tensor, list[int]]:
+    """Logits, (rows, positions, vocabulary), and where in each row those for the completion start."""
+    ids, mask = padded(_inputs(prompts, completions), device_of(model))
+    options = {}
+    if "logits_to_keep" in inspect.signature(type(unwrapped(model)).forward).parameters:
+        options["logits_to_keep"] = ids.shape[1] - min(map(len, prompts)) + 1
+    logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **options).logits
+    skipped = ids.shape[1] - logits.shape[1]
+    return logits, [len(prompt) - 1 - skipped for prompt in prompts]
+
+# %% ../../nbs/models/logps.ipynb #6847ef9d
 def decoder_start(model: Model) -> int:
+    """The token that an encoder-decoder's decoder starts from."""
     for config in (model.config, model.generation_config):
-        if isinstance(start := getattr(config, "decoder_start_token_id", None), int):
+        start = getattr(config, "decoder_start_token_id", None)
+        if isinstance(start, int):
             return start
     raise ModelError("This encoder-decoder names no first token for its decoder. Set config.decoder_start_token_id.")
 
 
-def _plain_states(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids], compute: Compute) -> _States:
+def _encoded_once(model: Model, prompts: Sequence[Ids]) -> dict[str, Any]:
+    """The encoder's output and mask for each prompt, as arguments for the model."""
+    distinct = dict.fromkeys(map(tuple, prompts))
+    row_of = {prompt: row for row, prompt in enumerate(distinct)}
+    rows = [row_of[tuple(prompt)] for prompt in prompts]
+    ids, mask = padded([list(prompt) for prompt in distinct], device_of(model))
+    output = unwrapped(model).get_encoder()(input_ids=ids, attention_mask=mask)
+    repeated = type(output)(last_hidden_state=output.last_hidden_state[rows])
+    return {"encoder_outputs": repeated, "attention_mask": mask[rows]}
+
+
+def _decoder_logits(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids]) -> Tensor:
+    """An encoder-decoder's logits for each completion token, (rows, positions, vocabulary)."""
     device = device_of(model)
-    runner = (
-        model if is_sharded(model) else compute_view(model, compute)
-    )  # sharded weights are fetched by the model's hooks
-    if model.config.is_encoder_decoder:
-        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        ids, mask = padded(prompts if runner is model else list(map(list, distinct)), device)
+    if is_sharded(model):  # only a call of the whole model fetches its weights
+        ids, mask = padded(prompts, device)
         source = {"input_ids": ids, "attention_mask": mask}
-        if runner is not model:  # the encoder reads each prompt once
-            rows = [distinct[tuple(prompt)] for prompt in prompts]
-            read = unwrapped(runner).get_encoder()(**source)
-            source = {
-                "encoder_outputs": type(read)(last_hidden_state=read.last_hidden_state[rows]),
-                "attention_mask": mask[rows],
-            }
-        answers, _ = padded([[decoder_start(model), *completion[:-1]] for completion in completions], device)
-        logits = runner(**source, decoder_input_ids=answers, use_cache=False).logits
+    else:
+        source = _encoded_once(model, prompts)
+    start = decoder_start(model)
+    decoder_ids, _ = padded([[start, *completion[:-1]] for completion in completions], device)
+    logits: Tensor = model(**source, decoder_input_ids=decoder_ids, use_cache=False).logits
+    return logits
+
+# %% ../../nbs/models/logps.ipynb #baa9e135
+def _plain_states(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids], compute: Compute) -> _States:
+    """Logits from the model's own forward."""
+    # Sharded weights are fetched by hooks on the model's own modules.
+    view = model if is_sharded(model) else compute_view(model, compute)
+    if model.config.is_encoder_decoder:
+        logits = _decoder_logits(view, prompts, completions)
         starts = [0] * len(prompts)
     else:
-        ids, mask = padded([p + c[:-1] for p, c in zip(prompts, completions, strict=True)], device)
-        wanted = {"logits_to_keep": ids.shape[1] - min(map(len, prompts)) + 1}
-        options = wanted if "logits_to_keep" in inspect.signature(type(unwrapped(model)).forward).parameters else {}
-        logits = runner(input_ids=ids, attention_mask=mask, use_cache=False, **options).logits
-        starts = [len(prompt) - 1 - (ids.shape[1] - logits.shape[1]) for prompt in prompts]
-    width = logits.shape[1]
-    places = [row * width + start + n for row, start in enumerate(starts) for n in range(len(completions[row]))]
-    return _States(logits.flatten(0, 1).index_select(0, torch.tensor(places, device=logits.device)), nn.Identity())
+        logits, starts = _causal_logits(view, prompts, completions)
+    indices: list[int] = []
+    for row, completion in enumerate(completions):
+        first = row * logits.shape[1] + starts[row]
+        indices.extend(range(first, first + len(completion)))
+    rows = logits.flatten(0, 1).index_select(0, torch.tensor(indices, device=logits.device))
+    return _States(rows, nn.Identity())
 
 
 def _states(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids], compute: Compute) -> _States:
-    longest = max(len(p) + len(c) for p, c in zip(prompts, completions, strict=True))
-    return (_tree_states if tree_serves(model, longest) else _plain_states)(model, prompts, completions, compute)
+    """From the tree where it serves, and otherwise from the model's own forward."""
+    longest = max(len(prompt) + len(completion) for prompt, completion in zip(prompts, completions, strict=True))
+    if tree_serves(model, longest):
+        return _tree_states(model, prompts, completions, compute)
+    return _plain_states(model, prompts, completions, compute)
 
 
 def batch_logps(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids], compute: Compute) -> list[Tensor]:
@@ -100,86 +143,136 @@ def batch_logps(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids]
     with compute.autocast(device_of(model)):
         rows, head = _states(model, prompts, completions, compute)
         targets = torch.tensor([token for completion in completions for token in completion], device=rows.device)
-        return list(target_logps(head, rows, targets, compute.dtype).split([len(ids) for ids in completions]))
+        logps = target_logps(head, rows, targets, compute.dtype)
+        return list(logps.split([len(completion) for completion in completions]))
 
-# %% ../../nbs/models/logps.ipynb #fc7ffdf1
+# %% ../../nbs/models/logps.ipynb #d7c47394
 def token_budget(model: Model, compute: Compute) -> int:
-    config, device = model.config.get_text_config(), device_of(model)
+    """How many tokens one pass may hold."""
+    config = model.config.get_text_config()
+    device = device_of(model)
     room = torch.cuda.get_device_properties(device).total_memory // 6 if device.type == "cuda" else 2**31
-    width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
-    per_token = width * (4 * layers + 80 if compute.checkpointing else 80 * layers)  # bytes kept for the backward pass
+    width = getattr(config, "hidden_size", 4096)
+    layers = getattr(config, "num_hidden_layers", 32)
+    # Bytes kept for the backward pass: 80 per unit of width in a layer, or 4 in one that is checkpointed.
+    per_token = width * (4 * layers + 80) if compute.checkpointing else width * 80 * layers
     if not tree_serves(model, 1):
-        per_token += 12 * config.vocab_size
+        per_token += 12 * config.vocab_size  # the model's own forward makes all the logits
     return int(min(max(room // per_token, 256), 2**15))
 
 
 def passes(model: Model, prompts: Sequence[Ids], completions: Sequence[Sequence[Ids]], budget: int) -> Iterator[slice]:
     """Stretches of the prompts, each with its group of completions, that fit in one pass."""
     lengths = [len(prompt) + max(map(len, group)) for prompt, group in zip(prompts, completions, strict=True)]
-    packed = tree_serves(model, max(lengths, default=0))
-    start = tokens = rows = 0
+    as_tree = tree_serves(model, max(lengths, default=0))
+    start = 0
+    nodes = 0  # of the pass so far, as a tree
+    rows = 0  # of the pass so far, as a padded batch
     for index, (prompt, group) in enumerate(zip(prompts, completions, strict=True)):
-        own, rows = len(prompt) + sum(map(len, group)), rows + len(group)
-        tokens += own - (shared_length(prompts[index - 1], prompt) if index > start else 0)
-        if index > start and (tokens if packed else rows * max(lengths[start : index + 1])) > budget:
+        group_nodes = len(prompt) + sum(map(len, group))
+        nodes += group_nodes
+        rows += len(group)
+        if index == start:  # a pass takes its first group, however large
+            continue
+        nodes -= shared_length(prompts[index - 1], prompt)
+        tokens = nodes if as_tree else rows * max(lengths[start : index + 1])
+        if tokens > budget:
             yield slice(start, index)
-            start, tokens, rows = index, own, len(group)
+            start = index
+            nodes = group_nodes
+            rows = len(group)
     if prompts:
         yield slice(start, len(prompts))
 
-# %% ../../nbs/models/logps.ipynb #ce9bcf77
+# %% ../../nbs/models/logps.ipynb #f5b4a02a
 def check_ids(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids]) -> None:
+    """Refuse rows that are empty, too long, or outside the model's vocabulary."""
     if len(prompts) != len(completions):
         raise DataError(f"There are {len(prompts)} prompts and {len(completions)} completions; give one for each.")
-    vocabulary, context = model.config.get_text_config().vocab_size, context_length(model)
+    vocabulary = model.config.get_text_config().vocab_size
+    context = context_length(model)
     for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         if not prompt or not completion:
             raise DataError(
                 f"Row {index} has an empty prompt or completion. Each needs a token; BOS will do for a prompt."
             )
-        if not 0 <= min(prompt + completion) <= max(prompt + completion) < vocabulary:
+        ids = prompt + completion
+        if min(ids) < 0 or max(ids) >= vocabulary:
             raise DataError(
                 f"Row {index} has ids outside the model's vocabulary of {vocabulary}. Use its own tokenizer."
             )
-        length = max(len(prompt), len(completion)) if model.config.is_encoder_decoder else len(prompt + completion)
+        length = max(len(prompt), len(completion)) if model.config.is_encoder_decoder else len(ids)
         if context and length > context:
             raise DataError(f"Row {index} has {length} tokens and the model reads {context}. Shorten it.")
 
-
+# %% ../../nbs/models/logps.ipynb #82d142a4
 def all_logps(model: Model, prompts: Sequence[Ids], completions: Sequence[Ids], compute: Compute) -> list[Tensor]:
+    """Token log-probs of any number of rows, in as many passes as they need."""
     check_ids(model, prompts, completions)
-    parts = passes(model, prompts, [[ids] for ids in completions], token_budget(model, compute))
-    return [logps for part in parts for logps in batch_logps(model, prompts[part], completions[part], compute)]
+    groups = [[completion] for completion in completions]
+    logps = []
+    for part in passes(model, prompts, groups, token_budget(model, compute)):
+        logps += batch_logps(model, prompts[part], completions[part], compute)
+    return logps
+
+
+def _id_lists(rows: Sequence[Sequence[int]]) -> list[Ids]:
+    """Lists of plain ints, from lists, arrays or tensors."""
+    try:
+        return [[int(token) for token in row] for row in rows]
+    except (TypeError, ValueError) as error:
+        raise DataError("token_logps takes two lists of id lists, such as [tokenizer.encode(text)].") from error
 
 
 def token_logps(
     model: Model, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]]
 ) -> list[Tensor]:
-    """The float32 log-prob of each token of each completion after its prompt, with dropout off. Gradients flow."""
-    try:
-        prompts, completions = (
-            [[int(token) for token in row] for row in rows] for rows in (prompt_ids, completion_ids)
-        )
-    except (TypeError, ValueError) as error:
-        raise DataError("token_logps takes two lists of id lists, such as [tokenizer.encode(text)].") from error
+    """The log-prob of each token of each completion, after its prompt.
+
+    Dropout is off, and the model stays in the mode it was in. Gradients flow.
+
+    Args:
+        model: A loaded causal or encoder-decoder language model, with or without an adapter.
+        prompt_ids: A list of token ids for each prompt, unpadded and not empty.
+        completion_ids: A list of token ids for each completion, one for each prompt.
+
+    Returns:
+        For each completion, a float32 tensor with one log-prob for each of its tokens.
+
+    Example:
+        prompt = tokenizer.encode("The movie was")
+        completion = tokenizer.encode(" a joy.", add_special_tokens=False)
+        logps = token_logps(model, [prompt], [completion])
+        logps[0].sum()
+    """
+    prompts = _id_lists(prompt_ids)
+    completions = _id_lists(completion_ids)
     if torch.is_grad_enabled():
         keep_differentiable(model)
-    return all_logps(model if torch.is_grad_enabled() else gathered(model), prompts, completions, Compute.of(model))
+    else:
+        model = gathered(model)
+    return all_logps(model, prompts, completions, Compute.of(model))
 
-# %% ../../nbs/models/logps.ipynb #2cc120ee
+# %% ../../nbs/models/logps.ipynb #7850728e
 @torch.no_grad()
 def exact_kl(
     policy: Model, reference: Model, prompts: Sequence[Ids], completions: Sequence[Ids], compute: Compute
 ) -> list[float]:
     """For each completion, the KL from the policy to the reference, summed over its positions."""
     totals: list[float] = []
-    for part in passes(policy, prompts, [[ids] for ids in completions], token_budget(policy, compute)):
+    groups = [[completion] for completion in completions]
+    for part in passes(policy, prompts, groups, token_budget(policy, compute)):
         with compute.autocast(device_of(policy)):
-            ours, theirs = (_states(model, prompts[part], completions[part], compute) for model in (policy, reference))
+            states = _states(policy, prompts[part], completions[part], compute)
+            ref_states = _states(reference, prompts[part], completions[part], compute)
             terms = []
-            for rows, ref_rows in zip(ours.rows.split(128), theirs.rows.split(128), strict=True):
-                logp = log_softmax(ours.head, rows, compute.dtype)
-                gap = logp - log_softmax(theirs.head, ref_rows, compute.dtype).to(logp.device)
-                terms.append(torch.where(logp > -torch.inf, logp.exp() * gap, 0).sum(1).clamp(min=0))
-        totals += [float(each.sum()) for each in torch.cat(terms).cpu().split([len(ids) for ids in completions[part]])]
+            for rows, ref_rows in zip(states.rows.split(128), ref_states.rows.split(128), strict=True):
+                logps = log_softmax(states.head, rows, compute.dtype)  # (tokens, vocabulary)
+                log_ratios = logps - log_softmax(ref_states.head, ref_rows, compute.dtype).to(logps.device)
+                # A token that the policy rules out adds nothing, though its product would be NaN.
+                kl = torch.where(logps > -torch.inf, logps.exp() * log_ratios, 0).sum(1)
+                terms.append(kl.clamp_(min=0))
+        lengths = [len(completion) for completion in completions[part]]
+        for per_token in torch.cat(terms).cpu().split(lengths):
+            totals.append(float(per_token.sum()))
     return totals

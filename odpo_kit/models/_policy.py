@@ -19,17 +19,20 @@ from ._compute import Compute, keep_differentiable
 from ._copies import has_adapter, merged_copy, trained
 from ._loading import Model
 
-# %% ../../nbs/models/policy.ipynb #c1e954a6
+# %% ../../nbs/models/policy.ipynb #ed8d5d40
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
+    """Seed torch's generators, and put them back afterwards."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else range(0)
     with torch.random.fork_rng(devices=gpus):
-        for generator in [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]:
-            generator.manual_seed(seed % 2**63)
+        torch.default_generator.manual_seed(seed % 2**63)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(seed % 2**63)
         yield
 
 
 def _with_fresh_adapter(model: Model, peft_config: Any, seed: int) -> Model:
+    """`model` inside a new adapter. One that it has already is first merged into a copy."""
     from peft import PeftConfig, get_peft_model
 
     if not isinstance(peft_config, PeftConfig):
@@ -51,14 +54,18 @@ def _refuse_virtual_tokens(config: Any) -> None:
     if config.is_prompt_learning:
         raise ModelError(f"{type(config).__name__} adds tokens to the prompt, which is not supported. Use LoraConfig.")
 
-# %% ../../nbs/models/policy.ipynb #c1e30d0b
-def _wake_adapter(model: Model) -> None:
+# %% ../../nbs/models/policy.ipynb #7bd9aee1
+def _unfreeze_adapter(model: Model) -> None:
+    """Let the active adapter train, with the biases that its config names."""
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     model.set_adapter(active[0] if len(active) == 1 else active)
     config = model.peft_config[active[0]]
-    config.inference_mode, biases = False, getattr(config, "bias", "none")
+    config.inference_mode = False
+    biases = getattr(config, "bias", "none")
+    if biases == "none":
+        return
     for name, weight in model.named_parameters():
-        if name.endswith(".bias") and (biases == "all" or (biases != "none" and ".base_layer." in name)):
+        if name.endswith(".bias") and (biases == "all" or ".base_layer." in name):
             weight.requires_grad_(True)
 
 
@@ -84,15 +91,16 @@ def make_trainable(model: Model, peft_config: Any, seed: int) -> Model:
     if peft_config is not None:
         model = _with_fresh_adapter(model, peft_config, seed)
     elif has_adapter(model) and not trained(model):
-        _wake_adapter(model)
+        _unfreeze_adapter(model)
     if not trained(model):
         raise ModelError("Every weight of the model is frozen. Call model.requires_grad_(True), or pass peft_config.")
     if getattr(model, "is_quantized", False) and not has_adapter(model):
         raise ModelError("Quantized weights cannot be trained. Pass peft_config=LoraConfig(...) to train an adapter.")
     return model.eval()
 
-# %% ../../nbs/models/policy.ipynb #6c97e8d9
+# %% ../../nbs/models/policy.ipynb #2ce69fbe
 def widen_trained(model: Model) -> None:
+    """Hold the trained weights in float32, in place, and drop any gradient they came with."""
     for weight in trained(model).values():
         weight.grad = None
         if weight.dtype.itemsize < 4:

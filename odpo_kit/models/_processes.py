@@ -16,18 +16,21 @@ import torch.distributed as dist
 
 from ..errors import OdpoError, StateError
 
-# %% ../../nbs/models/processes.ipynb #c0627377
+# %% ../../nbs/models/processes.ipynb #0b95233b
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Processes:
+    """This process's rank among those of a run, and the calls that divide work between them."""
+
     rank: int = 0
     count: int = 1
 
     @classmethod
     def join(cls, device: torch.device) -> "Processes":
+        """The processes that a launcher started, or this one alone."""
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls()
         from accelerate import PartialState
@@ -43,7 +46,7 @@ class Processes:
         """Run `work` on every process, and give each of them all the results."""
         if self.count == 1:
             return [work()]
-        outcomes: list[Any] = [None] * self.count
+        outcomes: list[Any] = [None] * self.count  # for each process, (result, error)
         try:
             result = work()
         except Exception as error:
@@ -57,17 +60,22 @@ class Processes:
 
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Run `work` on the main process alone, and give everyone its result."""
-        return cast(Result, self.each(lambda: work() if self.is_main else None)[0])
+        results = self.each(lambda: work() if self.is_main else None)
+        return cast(Result, results[0])
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """This process's stretch of `items`. It may be empty."""
-        return items[len(items) * self.rank // self.count : len(items) * (self.rank + 1) // self.count]
+        start = len(items) * self.rank // self.count
+        stop = len(items) * (self.rank + 1) // self.count
+        return items[start:stop]
 
     def map(self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
         """`work(items)`, with each process doing its share."""
-        return [result for results in self.each(lambda: work(self.share(items))) for result in results]
+        by_process = self.each(lambda: work(self.share(items)))
+        return [result for results in by_process for result in results]
 
 
 def _portable(error: Exception, rank: int) -> OdpoError:
+    """An error for the other processes to raise. The original may not survive pickling."""
     kind = type(error) if isinstance(error, OdpoError) else StateError
     return kind(f"Process {rank} failed with {type(error).__name__}: {error}")

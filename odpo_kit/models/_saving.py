@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['CARD_MARK', 'staging', 'fresh_name', 'move_in', 'write_model', 'save_model', 'push_folder']
 
-# %% ../../nbs/models/saving.ipynb #be5ce640
+# %% ../../nbs/models/saving.ipynb #887c1810
 import copy
 import filecmp
-import itertools
 import os
 import shutil
 import tempfile
@@ -24,7 +23,7 @@ from ._copies import has_adapter, unwrapped
 from ._loading import Model, Tokenizer, no_progress_bars
 from ._shards import shallow_tree
 
-# %% ../../nbs/models/saving.ipynb #9e9b9148
+# %% ../../nbs/models/saving.ipynb #dcf9c8eb
 @contextmanager
 def staging(parent: Path) -> Iterator[Path]:
     """A hidden folder in `parent` to write into. Whatever is still in it afterwards is removed."""
@@ -46,42 +45,55 @@ def staging(parent: Path) -> Iterator[Path]:
 
 
 def fresh_name(parent: Path, stem: str) -> Path:
-    return next(path for number in itertools.count(1) if not (path := parent / f"{stem}-{number}").exists())
+    """The first of `stem-1`, `stem-2`, ... that does not exist in `parent`."""
+    number = 1
+    while (parent / f"{stem}-{number}").exists():
+        number += 1
+    return parent / f"{stem}-{number}"
 
-# %% ../../nbs/models/saving.ipynb #e61a282f
+# %% ../../nbs/models/saving.ipynb #fff98657
 CARD_MARK = "<!-- model card written by odpo_kit -->"
 _WEIGHTS = ("adapter_config.json", "adapter_model.*", "model.safetensors*", "model-*-of-*.safetensors")
+
+
+def _displaced(new: dict[str, Path], folder: Path) -> list[Path]:
+    """The files in `folder` that are weights or have the name of a `new` file, unless they equal that file."""
+    candidates = {folder / name for name in new}
+    for pattern in _WEIGHTS:
+        candidates.update(folder.glob(pattern))
+    displaced = []
+    for path in sorted(candidates):
+        unchanged = path.name in new and path.is_file() and filecmp.cmp(path, new[path.name], shallow=False)
+        if path.exists() and not unchanged:
+            displaced.append(path)
+    return displaced
 
 
 def move_in(stage: Path, folder: Path) -> None:
     """Move the files of `stage` into `folder`, setting aside any that they would replace."""
     readme = folder / "README.md"
-    if readme.exists() and CARD_MARK.encode() not in readme.read_bytes() and (stage / "README.md").exists():
+    has_users_readme = readme.exists() and CARD_MARK.encode() not in readme.read_bytes()
+    if has_users_readme and (stage / "README.md").exists():
         (stage / "README.md").rename(stage / "MODEL_CARD.md")
     new = {path.name: path for path in stage.iterdir()}
-    old = {path for pattern in _WEIGHTS for path in folder.glob(pattern)} | {folder / name for name in new}
-    displaced = sorted(
-        path
-        for path in old
-        if path.exists() and not (path.name in new and path.is_file() and filecmp.cmp(path, new[path.name], False))
-    )
+    displaced = _displaced(new, folder)
     if displaced:
         aside = fresh_name(folder, "replaced")
         aside.mkdir()
         for path in displaced:
             path.rename(aside / path.name)
-        _warn(
-            f"{str(folder)!r} already held {', '.join(path.name for path in displaced)}. They are now in {aside.name}/."
-        )
+        names = ", ".join(path.name for path in displaced)
+        _warn(f"{str(folder)!r} already held {names}. They are now in {aside.name}/.")
     for name, path in new.items():
         path.replace(folder / name)
 
-
+# %% ../../nbs/models/saving.ipynb #5679b2a7
 def _saveable(model: Model) -> Model:
     """A copy whose configs saving may edit, without sampling settings that transformers would refuse to write."""
     model = shallow_tree(model, lambda _: None)
     inner = unwrapped(model)
-    inner.config, settings = copy.deepcopy(inner.config), inner.generation_config
+    inner.config = copy.deepcopy(inner.config)
+    settings = inner.generation_config
     try:
         settings.validate(strict=True)
     except ValueError:
@@ -92,11 +104,13 @@ def _saveable(model: Model) -> Model:
 
 def write_model(model: Model, tokenizer: Tokenizer | None, folder: Path, card: str | None) -> None:
     """Write into an empty folder."""
-    peft_model = has_adapter(model) and hasattr(type(model), "get_base_model")
-    embedding_trains = any(weight.requires_grad for weight in model.get_input_embeddings().parameters(recurse=False))
-    # Left to decide, peft asks the Hub whether the vocabulary has changed.
+    options = {}
+    if has_adapter(model) and hasattr(type(model), "get_base_model"):
+        # Left to decide, peft asks the Hub whether the vocabulary has changed.
+        embedding = model.get_input_embeddings().parameters(recurse=False)
+        options["save_embedding_layers"] = any(weight.requires_grad for weight in embedding)
     with no_progress_bars():
-        _saveable(model).save_pretrained(folder, **({"save_embedding_layers": embedding_trains} if peft_model else {}))
+        _saveable(model).save_pretrained(folder, **options)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     if card is not None:
@@ -106,6 +120,7 @@ def write_model(model: Model, tokenizer: Tokenizer | None, folder: Path, card: s
 def save_model(
     model: Model, tokenizer: Tokenizer | None, path: str | os.PathLike[str], card: str | None = None
 ) -> Path:
+    """Write into any folder, losing nothing that it holds, and return it."""
     folder = Path(path).expanduser()
     with staging(folder) as stage:
         write_model(model, tokenizer, stage, card)

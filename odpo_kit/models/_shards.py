@@ -17,8 +17,9 @@ from torch.nn import Module, Parameter
 
 from ._loading import Model
 
-# %% ../../nbs/models/shards.ipynb #785a10e5
+# %% ../../nbs/models/shards.ipynb #4f7f8f72
 def is_shard(weight: Tensor) -> bool:
+    """Whether FSDP2 or DeepSpeed has split this weight over processes."""
     return hasattr(weight, "full_tensor") or hasattr(weight, "ds_id")
 
 
@@ -33,15 +34,19 @@ def whole(weight: Any) -> Tensor:
 
         with GatheredParameters(weight):
             return cast(Tensor, weight.detach().clone())
-    return cast(Tensor, weight.detach().full_tensor() if hasattr(weight, "full_tensor") else weight.detach())
+    if hasattr(weight, "full_tensor"):
+        return cast(Tensor, weight.detach().full_tensor())
+    return cast(Tensor, weight.detach())
 
 
 def collected(weight: Tensor, keep: bool = True) -> Tensor:
     """For storing: a sharded weight goes to the CPU, and is dropped at once by a process that need not `keep` it."""
     value = whole(weight)
-    return value if not is_shard(weight) else value.cpu() if keep else torch.empty(0)
+    if not is_shard(weight):
+        return value
+    return value.cpu() if keep else torch.empty(0)
 
-
+# %% ../../nbs/models/shards.ipynb #dba8cc50
 @torch.no_grad()
 def write_into(weight: Any, value: Tensor) -> None:
     """Overwrite a weight, sharded or not, with a full value that every process has."""
@@ -55,6 +60,7 @@ def write_into(weight: Any, value: Tensor) -> None:
 
 
 def sharded_like(weight: Any, value: Tensor) -> Tensor:
+    """This process's slice of `value`, if FSDP2 has sharded `weight`; otherwise `value`."""
     if not hasattr(weight, "device_mesh"):
         return value
     from torch.distributed.tensor import distribute_tensor
@@ -64,7 +70,7 @@ def sharded_like(weight: Any, value: Tensor) -> Tensor:
     )
     return shard
 
-# %% ../../nbs/models/shards.ipynb #4820092d
+# %% ../../nbs/models/shards.ipynb #f223c428
 def shallow_tree(root: Model, adjust: Callable[[Any], None]) -> Model:
     """A new tree of modules over the same tensors. `adjust` may change each new module, children first."""
     made: dict[int, Module] = {}
@@ -72,21 +78,30 @@ def shallow_tree(root: Model, adjust: Callable[[Any], None]) -> Model:
 
 
 def _copy_module(module: Module, adjust: Callable[[Any], None], made: dict[int, Module]) -> Module:
-    if id(module) not in made:
-        kind = next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
-        new: Module = object.__new__(kind)
-        for name, value in vars(module).items():
-            own = name in ("_parameters", "_buffers") or (name.endswith("hooks") and isinstance(value, dict))
-            vars(new)[name] = OrderedDict(dict.items(value)) if own else value
-        new._modules = {
-            name: None if child is None else _copy_module(child, adjust, made)
-            for name, child in module._modules.items()
-        }
-        adjust(new)
-        made[id(module)] = new
-    return made[id(module)]
+    """Copy `module` and its children. `made` holds the copies so far, so a module used twice stays one."""
+    if id(module) in made:
+        return made[id(module)]
+    # FSDP gives each module that it shards a subclass of its own.
+    kind = next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
+    new: Module = object.__new__(kind)
+    for name, value in vars(module).items():
+        holds_hooks = name.endswith("hooks") and isinstance(value, dict)
+        if holds_hooks or name in ("_parameters", "_buffers"):
+            value = OrderedDict(dict.items(value))
+        vars(new)[name] = value
+    new._modules = {}
+    for name, child in module._modules.items():
+        new._modules[name] = None if child is None else _copy_module(child, adjust, made)
+    adjust(new)
+    made[id(module)] = new
+    return new
 
-# %% ../../nbs/models/shards.ipynb #2c39c431
+# %% ../../nbs/models/shards.ipynb #efd33203
+# What FSDP and DeepSpeed leave on the modules that they shard.
+_SHARDING_NAMES = ("forward", "pre_bwd_fn", "post_bwd_fn", "_original_parameters", "_external_params")
+_SHARDING_PREFIXES = ("ds_", "__composable", "_ds_", "_z3")
+
+
 def gathered(model: Model, fetch: Callable[[Tensor], Tensor] = whole) -> Model:
     """`model` itself, or if it is sharded, an ordinary model with its whole weights."""
     if not is_sharded(model):
@@ -95,17 +110,17 @@ def gathered(model: Model, fetch: Callable[[Tensor], Tensor] = whole) -> Model:
 
     def unshard(module: Any) -> None:
         module._parameters = {name: full.get(id(shard)) for name, shard in module._parameters.items()}
-        module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()
-        for name in [name for name in vars(module) if name.startswith(("ds_", "__composable", "_ds_", "_z3"))]:
-            del vars(module)[name]
-        for name in ("forward", "pre_bwd_fn", "post_bwd_fn", "_original_parameters", "_external_params"):
-            vars(module).pop(name, None)
+        module._forward_pre_hooks = OrderedDict()
+        module._forward_hooks = OrderedDict()
+        for name in list(vars(module)):
+            if name in _SHARDING_NAMES or name.startswith(_SHARDING_PREFIXES):
+                del vars(module)[name]
 
     return shallow_tree(model, unshard)
 
 
 def gathered_in(model: Model, dtype: torch.dtype) -> Model:
-    """For computing in `dtype`: sharded matrices are narrowed as they arrive, which halves the memory."""
+    """For computing in `dtype`: sharded matrices are cast down as they arrive, which halves the memory."""
 
     def fetch(shard: Tensor) -> Tensor:
         value = whole(shard)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Attend', 'shared_length', 'Tree', 'TreeAttention', 'tree_view', 'hidden_states', 'tree_serves']
 
-# %% ../../nbs/models/tree.ipynb #1406ecc5
+# %% ../../nbs/models/tree.ipynb #367706a5
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,14 +21,19 @@ from ._copies import unwrapped
 from ._loading import Model
 from ._shards import is_sharded
 
-# %% ../../nbs/models/tree.ipynb #285f018c
+# %% ../../nbs/models/tree.ipynb #0c71a440
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    """How many tokens two sequences start with in common."""
+    for index, (ours, theirs) in enumerate(zip(first, second, strict=False)):
+        if ours != theirs:
+            return index
+    return min(len(first), len(second))
 
 
 @dataclass(frozen=True)
 class Tree:
+    """The prefix tree of some sequences, as lists over its nodes in depth-first order."""
+
     tokens: list[int]
     positions: list[int]  # each node's depth
     ends: list[int]  # node j is an ancestor of node i, or i itself, exactly if j <= i < ends[j]
@@ -35,67 +41,97 @@ class Tree:
 
     @classmethod
     def of(cls, sequences: Sequence[list[int]]) -> "Tree":
+        """The tree of `sequences`, with their paths in the order given."""
         tree = cls([], [], [], [[] for _ in sequences])
         previous: list[int] = []
         path: list[int] = []
         for index in sorted(range(len(sequences)), key=sequences.__getitem__):
             sequence = sequences[index]
             shared = shared_length(previous, sequence)
-            path = [*path[:shared], *range(len(tree.tokens), len(tree.tokens) + len(sequence) - shared)]
+            added = len(sequence) - shared
+            new_nodes = range(len(tree.tokens), len(tree.tokens) + added)
+            path = [*path[:shared], *new_nodes]
             tree.tokens.extend(sequence[shared:])
             tree.positions.extend(range(shared, len(sequence)))
-            tree.ends.extend([0] * (len(sequence) - shared))
+            tree.ends.extend([0] * added)
             for node in path:
                 tree.ends[node] = len(tree.tokens)
-            tree.paths[index], previous = path, sequence
+            tree.paths[index] = path
+            previous = sequence
         return tree
 
-# %% ../../nbs/models/tree.ipynb #784c83a7
+# %% ../../nbs/models/tree.ipynb #1f7d933d
+def _keys_of_block(nodes: Tensor, ends: Tensor) -> Tensor:
+    """The nodes that a block attends to: the ancestors of its first node, and then its own."""
+    first = nodes[0]
+    ancestors = (ends[:first] > first).nonzero()[:, 0]
+    return torch.cat([ancestors, nodes])
+
+# %% ../../nbs/models/tree.ipynb #f2883af1
 class TreeAttention:
+    """Attention in which each node of a tree sees its ancestors. It owns the index and masks that all layers share."""
+
     def __init__(self, tree: Tree, device: torch.device) -> None:
         size = len(tree.tokens)
-        self._block = block = min(size, max(64, max(tree.positions) // 64 * 32))
-        self._padding = -size % block
-        ends = torch.tensor([*tree.ends, *range(size + 1, size + self._padding + 1), 0])
-        nodes = torch.arange(size + self._padding).view(-1, block)
-        keys = [torch.cat([(ends[: own[0]] > own[0]).nonzero()[:, 0], own]) for own in nodes]
-        width = -(-max(map(len, keys)) // 16) * 16  # GPU kernels want aligned masks
-        index = torch.stack([pad(row, (0, width - len(row)), value=len(ends) - 1) for row in keys])  # (blocks, keys)
-        visible = (index[:, None] <= nodes[..., None]) & (nodes[..., None] < ends[index][:, None])
-        self._index, self._visible = index.clamp(max=size - 1).to(device), visible.to(device)  # (blocks, block, keys)
+        self._block = min(size, max(64, max(tree.positions) // 64 * 32))  # about half the depth
+        self._padding = -size % self._block
+
+        # A padding node sees only itself. One more node, which none sees, fills up the lists of keys.
+        padding_ends = range(size + 1, size + self._padding + 1)
+        ends = torch.tensor([*tree.ends, *padding_ends, 0])
+        filler = len(ends) - 1
+
+        nodes = torch.arange(size + self._padding).view(-1, self._block)  # (blocks, block)
+        keys = [_keys_of_block(block, ends) for block in nodes]
+        width = math.ceil(max(map(len, keys)) / 16) * 16  # GPU kernels want aligned masks
+        index = torch.stack([pad(row, (0, width - len(row)), value=filler) for row in keys])  # (blocks, keys)
+
+        queries = nodes[..., None]
+        visible = (index[:, None] <= queries) & (queries < ends[index][:, None])  # (blocks, block, keys)
+        self._index = index.clamp(max=size - 1).to(device)
+        self._visible = visible.to(device)
         self._masks: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def _mask(self, groups: int, dtype: torch.dtype) -> Tensor:
-        if (groups, dtype) not in self._masks:  # one for all layers
+        """What is added to the scores, (blocks, 1, block * groups, keys): 0 where a key is visible, else -inf."""
+        if (groups, dtype) not in self._masks:
             mask = torch.zeros_like(self._visible, dtype=dtype).masked_fill_(~self._visible, -torch.inf)
             self._masks[groups, dtype] = mask.repeat_interleave(groups, dim=1)[:, None]
         return self._masks[groups, dtype]
 
-    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        (_, heads, size, width), shared_heads, blocks = query.shape, key.shape[1], len(self._index)
-        groups = heads // shared_heads  # query heads that share keys become extra rows, so no key is repeated
-        query = pad(query[0].transpose(0, 1).to(value.dtype), (0, 0, 0, 0, 0, self._padding))
-        query = query.reshape(blocks, self._block, shared_heads, groups, width).transpose(1, 2).flatten(2, 3)
-        key, value = (
-            part[0]
-            .transpose(0, 1)
-            .to(value.dtype)
-            .index_select(0, self._index.flatten())
-            .unflatten(0, (blocks, -1))
-            .transpose(1, 2)
-            for part in (key, value)
-        )  # (blocks, shared_heads, keys, width)
-        mixed = scaled_dot_product_attention(query, key, value, self._mask(groups, value.dtype), scale=scale)
-        by_node: Tensor = mixed.unflatten(2, (self._block, groups)).transpose(1, 2)
-        return by_node.reshape(1, -1, heads, width)[:, :size]
+    def _by_block(self, states: Tensor, dtype: torch.dtype) -> Tensor:
+        """The keys or the values that each block attends to."""
+        states = states[0].transpose(0, 1).to(dtype)  # (nodes, kv_heads, head_dim)
+        states = states.index_select(0, self._index.flatten())
+        by_block: Tensor = states.unflatten(0, (len(self._index), -1))
+        return by_block.transpose(1, 2)  # (blocks, kv_heads, keys, head_dim)
 
-# %% ../../nbs/models/tree.ipynb #ed6c60e1
+    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        _, heads, size, head_dim = query.shape
+        kv_heads = key.shape[1]
+        groups = heads // kv_heads  # query heads that share keys become extra rows, so no key is repeated
+        blocks = len(self._index)
+        dtype = value.dtype
+
+        query = query[0].transpose(0, 1).to(dtype)  # (nodes, heads, head_dim)
+        query = pad(query, (0, 0, 0, 0, 0, self._padding))
+        query = query.reshape(blocks, self._block, kv_heads, groups, head_dim)
+        query = query.transpose(1, 2).flatten(2, 3)  # (blocks, kv_heads, block * groups, head_dim)
+        key = self._by_block(key, dtype)
+        value = self._by_block(value, dtype)
+
+        mixed = scaled_dot_product_attention(query, key, value, self._mask(groups, dtype), scale=scale)
+        by_node: Tensor = mixed.unflatten(2, (self._block, groups)).transpose(1, 2)
+        return by_node.reshape(1, -1, heads, head_dim)[:, :size]
+
+# %% ../../nbs/models/tree.ipynb #a9ff07ae
 Attend = Callable[[object, Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 def _attention(
     layer: object, query: Tensor, key: Tensor, value: Tensor, mask: None, *, odpo_attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
+    """transformers' attention interface, passed on to the `odpo_attend` of the model's call."""
     return odpo_attend(layer, query, key, value, options.get("scaling")), None
 
 
@@ -103,17 +139,18 @@ AttentionInterface.register("odpo_kit", _attention)
 
 
 def tree_view(model: Model, compute: Compute) -> Model:
+    """A compute view whose attention is whatever `hidden_states` is given."""
     return compute_view(unwrapped(model), compute, attention="odpo_kit")
 
 
-def hidden_states(runner: Model, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+def hidden_states(view: Model, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
     """The last layer's states, (tokens, width), from a `tree_view`."""
-    body = runner.model.decoder if runner.config.model_type == "opt" else runner.base_model
+    body = view.model.decoder if view.config.model_type == "opt" else view.base_model
     output = body(input_ids=tokens[None], position_ids=positions[None], use_cache=False, odpo_attend=attend)
     states: Tensor = output.last_hidden_state[0]
     return states
 
-# %% ../../nbs/models/tree.ipynb #96b69e01
+# %% ../../nbs/models/tree.ipynb #67451a6b
 _TESTED = {
     *("gpt2", "gpt_neox", "opt", "llama", "mistral", "mixtral", "olmo2", "phi3", "smollm3"),
     *("qwen2", "qwen3", "qwen3_moe", "gemma", "gemma3_text"),
@@ -121,16 +158,31 @@ _TESTED = {
 _UNSUITED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "add_cross_attention")
 
 
+def _has_plain_attention(config: Any, longest: int) -> bool:
+    """Whether each of `longest` tokens gets a plain softmax over all before it, whatever the length."""
+    window = getattr(config, "sliding_window", None)
+    if window and longest > window:
+        return False
+    if any(getattr(config, name, None) for name in _UNSUITED):
+        return False
+    rope = str(getattr(config, "rope_parameters", ""))
+    return "dynamic" not in rope and "longrope" not in rope
+
+
+def _is_plain_lora(adapter: Any) -> bool:
+    """Activated LoRA is not: it looks along the row for the tokens that switch it on."""
+    return adapter.peft_type == "LORA" and not getattr(adapter, "alora_invocation_tokens", None)
+
+
 def tree_serves(model: Model, longest: int) -> bool:
     """Whether the tree gives this model's own results on sequences of up to `longest` tokens."""
-    config, kind = model.config, type(unwrapped(model))
+    kind = type(unwrapped(model))
     adapters = getattr(model, "peft_config", {}).values()
     return (
-        config.model_type in _TESTED
+        model.config.model_type in _TESTED
         and kind.__module__.startswith("transformers.models.")  # a subclass may compute something else
-        and longest <= (getattr(config, "sliding_window", None) or longest)
-        and not any(getattr(config, name, None) for name in _UNSUITED)
-        and not any(name in str(getattr(config, "rope_parameters", "")) for name in ("dynamic", "longrope"))
-        and all(a.peft_type == "LORA" and not getattr(a, "alora_invocation_tokens", None) for a in adapters)
-        and not (is_patched(model) or is_sharded(model))
+        and _has_plain_attention(model.config, longest)
+        and all(map(_is_plain_lora, adapters))
+        and not is_patched(model)
+        and not is_sharded(model)
     )

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['curves', 'reward_vs_kl']
 
-# %% ../../nbs/plots/figures.ipynb #cda949d6
+# %% ../../nbs/plots/figures.ipynb #4fbea87a
+import math
 from collections.abc import Sequence
 from functools import reduce
 from numbers import Real
@@ -15,40 +16,63 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from ..errors import ConfigError, DataError, _suggest
-from ._lines import TITLES, Pen, Trace, band, line, path, plain, smooth
+from ._lines import TITLES, Floats, Pen, Trace, band, line, path, plain, smooth
 from ._runs import Group, Run, as_runs, grouped
 
-# %% ../../nbs/plots/figures.ipynb #26574b71
-def _over_seeds(pen: Pen, runs: Sequence[Run], x: str, y: str, smoothing: float) -> list[Trace]:
-    kept = [np.isfinite(run.column(x)) & np.isfinite(run.column(y)) for run in runs]
-    steps = reduce(np.intersect1d, [run.column("step")[keep] for run, keep in zip(runs, kept, strict=True)])
-    if not len(steps):
-        raise DataError(f"The runs of {pen.name} have no step with {y!r} in common. Plot them without group.")
-    xs, ys = (np.array([run.column(c)[np.isin(run.column("step"), steps)] for run in runs]) for c in (x, y))
-    ys = np.array([smooth(row, smoothing) for row in ys])  # (runs, steps)
-    mean, spread = ys.mean(0), ys.std(0, ddof=1)
-    if _is_clock(x):
-        return band(pen, xs.mean(0), mean - spread, mean + spread) + line(pen, xs.mean(0), mean)
-    across = smooth(xs.mean(0), smoothing)
-    return band(pen, across, mean - spread, mean + spread) + path(pen, steps, across, mean)
-
-
+# %% ../../nbs/plots/figures.ipynb #3eb43625
 def _is_clock(x: str) -> bool:
+    """Whether this column only grows along a run."""
     return x in ("step", "epoch")
 
-# %% ../../nbs/plots/figures.ipynb #be7a7797
+
+def _common_steps(runs: Sequence[Run], x: str, y: str) -> Floats:
+    """The steps at which every run has both columns."""
+    steps = []
+    for run in runs:
+        present = np.isfinite(run.column(x)) & np.isfinite(run.column(y))
+        steps.append(run.column("step")[present])
+    return reduce(np.intersect1d, steps)
+
+
+def _at_steps(runs: Sequence[Run], name: str, steps: Floats) -> Floats:
+    """A column of each run at these steps, (runs, steps)."""
+    return np.array([run.column(name)[np.isin(run.column("step"), steps)] for run in runs])
+
+
+def _over_seeds(pen: Pen, runs: Sequence[Run], x: str, y: str, smoothing: float) -> list[Trace]:
+    """A band of one standard deviation over the runs, and then their mean."""
+    steps = _common_steps(runs, x, y)
+    if not len(steps):
+        raise DataError(f"The runs of {pen.name} have no step with {y!r} in common. Plot them without group.")
+    mean_x = _at_steps(runs, x, steps).mean(0)
+    ys = np.array([smooth(row, smoothing) for row in _at_steps(runs, y, steps)])
+    mean_y = ys.mean(0)
+    spread = ys.std(0, ddof=1)
+    if _is_clock(x):
+        main = line(pen, mean_x, mean_y)
+    else:
+        mean_x = smooth(mean_x, smoothing)
+        main = path(pen, steps, mean_x, mean_y)
+    return band(pen, mean_x, mean_y - spread, mean_y + spread) + main
+
+# %% ../../nbs/plots/figures.ipynb #f1f0777e
 def _traces(pen: Pen, runs: Sequence[Run], x: str, y: str, smoothing: float) -> list[Trace]:
-    smoothing = 0 if y.startswith("eval_") else smoothing
+    """What draws one run or one group. The last trace is its main line."""
+    if y.startswith("eval_"):
+        smoothing = 0
     if len(runs) > 1:
         return _over_seeds(pen, runs, x, y, smoothing)
-    column = runs[0].column
+    [run] = runs
     if not _is_clock(x):
-        return path(pen, column("step"), column(x), column(y), smoothing)
-    interval = band(pen, column(x), column(f"{y}_low"), column(f"{y}_high")) if runs[0].has(f"{y}_low") else []
-    return interval + line(pen, column(x), column(y), smoothing)
+        return path(pen, run.column("step"), run.column(x), run.column(y), smoothing)
+    traces = []
+    if run.has(f"{y}_low"):
+        traces += band(pen, run.column(x), run.column(f"{y}_low"), run.column(f"{y}_high"))
+    return traces + line(pen, run.column(x), run.column(y), smoothing)
 
-
+# %% ../../nbs/plots/figures.ipynb #d1fe3de0
 def _check(runs: Sequence[Run], x: str, ys: Sequence[str], smoothing: float) -> None:
+    """Refuse arguments that would leave a chart empty."""
     if not isinstance(smoothing, Real) or not 0 <= float(smoothing) < 1:
         raise ConfigError(f"smoothing must be at least 0 and below 1; got {smoothing!r}.")
     if not ys or not all(isinstance(name, str) for name in (x, *ys)):
@@ -61,20 +85,25 @@ def _check(runs: Sequence[Run], x: str, ys: Sequence[str], smoothing: float) -> 
         if not any(run.has(x, y) for run in runs):
             raise DataError(f"No step has both {x!r} and {y!r}. Held-out columns exist only at evaluations.")
 
-# %% ../../nbs/plots/figures.ipynb #fc50165a
+# %% ../../nbs/plots/figures.ipynb #b5d34bf0
 def _caption(groups: dict[str, list[Run]], x: str, ys: Sequence[str], smoothing: float) -> str:
+    """What the bands mean, and how much was smoothed."""
     alone = [runs[0] for runs in groups.values() if len(runs) == 1]
-    notes = {
-        "Groups: mean ± one standard deviation over runs.": len(alone) < len(groups),
-        "Band of a single run: 95% interval.": _is_clock(x) and any(r.has(f"{y}_low") for r in alone for y in ys),
-        f"Smoothing {smoothing:g}.": smoothing and not all(y.startswith("eval_") for y in ys),
-    }
-    return " ".join(note for note, applies in notes.items() if applies)
+    notes = []
+    if len(alone) < len(groups):
+        notes.append("Groups: mean ± one standard deviation over runs.")
+    if _is_clock(x) and any(run.has(f"{y}_low") for run in alone for y in ys):
+        notes.append("Band of a single run: 95% interval.")
+    if smoothing and not all(y.startswith("eval_") for y in ys):
+        notes.append(f"Smoothing {smoothing:g}.")
+    return " ".join(notes)
 
-
-def _dress(figure: go.Figure, rows: int, caption: str, legend: bool) -> go.Figure:
+# %% ../../nbs/plots/figures.ipynb #28bb85a8
+def _style(figure: go.Figure, rows: int, caption: str, legend: bool) -> go.Figure:
+    """Set the figure's look for print: plain axes on white, with the caption on top."""
     axis = {"showline": True, "linecolor": "#444", "ticks": "outside", "gridcolor": "#EEE", "zerolinecolor": "#CCC"}
-    figure.update_xaxes(**axis, automargin=True).update_yaxes(**axis, automargin=True)
+    figure.update_xaxes(**axis, automargin=True)
+    figure.update_yaxes(**axis, automargin=True)
     return figure.update_layout(
         template="none",
         height=100 + 280 * rows,
@@ -88,34 +117,64 @@ def _dress(figure: go.Figure, rows: int, caption: str, legend: bool) -> go.Figur
 def curves(
     runs: object, y: str | Sequence[str], x: str = "step", group: Group = None, *, smoothing: float = 0
 ) -> go.Figure:
-    """Columns `y` of each history against `x`, a chart per column.
+    """Plot columns of one or many histories, with a chart for each column.
 
-    `runs` is a session or a history, or a list or dict of them. `group` names an option or a column, or gives a label
-    for each run; runs that share its value are drawn as their mean, in a band of one standard deviation.
+    Args:
+        runs: A session or a history, or a list or dict of them. A dict's keys name the runs.
+            A frame that stacks several runs is split by its `run` column, or else by `group` and `seed`.
+        y: The name of a column, or a list of them. A single run's win rate is drawn with its 95% interval.
+        x: The column along the horizontal axis.
+        group: The name of an option or a column, or a label for each run, as a list or a dict by the runs' names.
+            Runs that share a value are drawn as their mean, in a band of one standard deviation.
+        smoothing: The decay of a moving average, at least 0 and below 1. Held-out columns are never smoothed.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        figure = curves(session, ["loss", "objective/scores"], smoothing=0.5)
+        figure.write_html("curves.html")
     """
-    found, ys = as_runs(runs, group), list(y) if isinstance(y, list | tuple) else [str(y)]
+    found = as_runs(runs, group)
+    ys = list(y) if isinstance(y, list | tuple) else [str(y)]
     _check(found, x, ys, smoothing)
-    groups, across = grouped(found, group), 2 if len(ys) == 4 else min(len(ys), 3)
-    rows, listed = -(-len(ys) // across), set()
-    figure = make_subplots(rows, across, horizontal_spacing=0.11, vertical_spacing=0.3 / rows)
-    for place, name in enumerate(ys):
-        cell = {"row": place // across + 1, "col": place % across + 1}
+    groups = grouped(found, group)
+    columns = 2 if len(ys) == 4 else min(len(ys), 3)
+    rows = math.ceil(len(ys) / columns)
+    figure = make_subplots(rows, columns, horizontal_spacing=0.11, vertical_spacing=0.3 / rows)
+    in_legend = set()
+    for chart, name in enumerate(ys):
+        cell = {"row": chart // columns + 1, "col": chart % columns + 1}
         for index, (label, members) in enumerate(groups.items()):
-            if any(run.has(x, name) for run in members):
-                pen = Pen(label if group is None else f"{label} (n={len(members)})", index)
-                *behind, main = _traces(pen, members, x, name, smoothing)
-                for trace in (*behind, main | {"showlegend": label not in listed}):
-                    figure.add_trace(trace, **cell)
-                listed.add(label)
+            if not any(run.has(x, name) for run in members):
+                continue
+            pen = Pen(label if group is None else f"{label} (n={len(members)})", index)
+            traces = _traces(pen, members, x, name, smoothing)
+            traces[-1]["showlegend"] = label not in in_legend
+            in_legend.add(label)
+            for trace in traces:
+                figure.add_trace(trace, **cell)
         figure.update_xaxes(title=plain(TITLES.get(x, x)), **cell)
         figure.update_yaxes(title=plain(TITLES.get(name, name)), **cell)
-    return _dress(figure, rows, _caption(groups, x, ys, smoothing), legend=len(found) > 1)
+    return _style(figure, rows, _caption(groups, x, ys, smoothing), legend=len(found) > 1)
 
-# %% ../../nbs/plots/figures.ipynb #3b0b26ef
+# %% ../../nbs/plots/figures.ipynb #7b7fc6d4
 def reward_vs_kl(runs: object, group: Group = None, *, smoothing: float = 0.8) -> go.Figure:
-    """Reward against KL from the reference: held-out if every run was evaluated, else as logged in training.
+    """Plot what each run's reward has cost in KL from the reference.
 
-    With a pairwise judge the win rate stands for the reward. `smoothing` applies to the training figures only.
+    Both are held-out if every run was evaluated, and otherwise as logged in training; the axis titles say which.
+    With a pairwise judge the win rate stands for the reward.
+
+    Args:
+        runs: A session or a history, or a list or dict of them. A dict's keys name the runs.
+        group: The name of an option or a column, or a label for each run, as in `curves`.
+        smoothing: The decay of a moving average, at least 0 and below 1. It applies to training figures only.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        reward_vs_kl({"baseline": session}, smoothing=0)
     """
     found = as_runs(runs, group)
     for x, y in (("eval_kl", "eval_score"), ("eval_kl", "eval_win_rate"), ("objective/kl", "objective/scores")):

@@ -6,8 +6,9 @@
 __all__ = ['Floats', 'Trace', 'COLOURS', 'SYMBOLS', 'TITLES', 'plain', 'smooth', 'outline', 'Pen', 'line', 'path', 'band',
            'marks']
 
-# %% ../../nbs/plots/lines.ipynb #e8b4ac71
+# %% ../../nbs/plots/lines.ipynb #1c7bbf03
 import html
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,21 +26,26 @@ def plain(text: object) -> str:
     """A plotly label that shows exactly `text`."""
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%", "&#37;")
 
-# %% ../../nbs/plots/lines.ipynb #1e77fded
+# %% ../../nbs/plots/lines.ipynb #38341d9a
 def smooth(values: Floats, smoothing: float) -> Floats:
-    return pd.Series(values).ewm(alpha=1 - smoothing).mean().to_numpy() if smoothing else values
+    """The exponentially weighted mean of the values so far, at each point."""
+    if not smoothing:
+        return values
+    return pd.Series(values).ewm(alpha=1 - smoothing).mean().to_numpy()
 
-# %% ../../nbs/plots/lines.ipynb #3721745a
+# %% ../../nbs/plots/lines.ipynb #05557aef
 def outline(values: Floats, most: int | None) -> NDArray[np.intp]:
     """Indices of about `most` points that keep the shape of the line."""
     if most is None or len(values) <= most:
         return np.arange(len(values))
-    width = -(-2 * len(values) // most)
+    width = math.ceil(2 * len(values) / most)  # each stretch keeps two points
     stretches = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
     starts = np.arange(len(stretches)) * width
-    return np.unique([0, *(starts + stretches.argmin(1)), *(starts + stretches.argmax(1)), len(values) - 1])
+    lowest = starts + stretches.argmin(1)
+    highest = starts + stretches.argmax(1)
+    return np.unique([0, *lowest, *highest, len(values) - 1])
 
-# %% ../../nbs/plots/lines.ipynb #e58d7ec4
+# %% ../../nbs/plots/lines.ipynb #de167fa5
 COLOURS = ("#1E88E5", "#E08600", "#009E73", "#CC79A7", "#8A8A8A", "#56B4E9", "#D55E00")
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "cross", "star")
 TITLES = {
@@ -71,51 +77,80 @@ class Pen:
         return COLOURS[self.index % len(COLOURS)]
 
     def trace(self, x: Floats, y: Floats, **style: object) -> Trace:
+        """A line under this run's name. `style` adds to its plotly properties, or replaces them."""
         shared = {"type": "scatter", "name": plain(self.name), "legendgroup": str(self.index), "showlegend": False}
         return shared | {"x": x.tolist(), "y": y.tolist(), "mode": "lines"} | style
 
-# %% ../../nbs/plots/lines.ipynb #a9ab4b11
+# %% ../../nbs/plots/lines.ipynb #69314b6f
 def line(pen: Pen, x: Floats, y: Floats, smoothing: float = 0, most: int | None = None) -> list[Trace]:
     """`y` over `x`, where `x` only grows."""
     present = np.isfinite(x) & np.isfinite(y)
-    x, y = x[present], y[present]
-    calm = smooth(y, smoothing)
-    raw, kept = outline(y, most), outline(calm, most)
-    behind = pen.trace(x[raw], y[raw], line={"color": pen.colour, "width": 1}, opacity=0.28, hoverinfo="skip")
-    return [behind] * bool(smoothing) + [_main(pen, x[kept], calm[kept])]
+    x = x[present]
+    y = y[present]
+    traces = []
+    if smoothing:
+        raw = outline(y, most)
+        stroke = {"color": pen.colour, "width": 1}
+        traces.append(pen.trace(x[raw], y[raw], line=stroke, opacity=0.28, hoverinfo="skip"))
+    smoothed = smooth(y, smoothing)
+    kept = outline(smoothed, most)
+    traces.append(_main(pen, x[kept], smoothed[kept], hovertemplate="%{y:.4g}"))
+    return traces
 
 
 def _main(pen: Pen, x: Floats, y: Floats, **style: object) -> Trace:
     """A short line marks every point. A long one has a few markers, where it must be told from the first run."""
-    short, symbol = len(x) <= 12, SYMBOLS[pen.index % len(SYMBOLS)]
+    short = len(x) <= 12
+    looks_like_first = pen.index > 0 and pen.dash == "solid"
+    mode = "lines+markers" if short or looks_like_first else "lines"
+    symbol = SYMBOLS[pen.index % len(SYMBOLS)]
     marker = {"symbol": symbol, "color": pen.colour, "size": 6, "maxdisplayed": 0 if short else 6}
-    marked = {"mode": "lines+markers" if short or (pen.index and pen.dash == "solid") else "lines", "marker": marker}
     stroke = {"color": pen.colour, "width": 2, "dash": pen.dash}
-    return pen.trace(x, y, **marked, line=stroke, **({"hovertemplate": "%{y:.4g}"} | style))
+    return pen.trace(x, y, mode=mode, marker=marker, line=stroke, **style)
 
-# %% ../../nbs/plots/lines.ipynb #1e9d7abd
+# %% ../../nbs/plots/lines.ipynb #72c73ac3
 def path(pen: Pen, steps: Floats, x: Floats, y: Floats, smoothing: float = 0, most: int | None = None) -> list[Trace]:
+    """`y` over `x` in the order of `steps`, where `x` may go back."""
     present = np.isfinite(x) & np.isfinite(y)
-    steps, x, y = steps[present], smooth(x[present], smoothing), smooth(y[present], smoothing)
-    kept = np.union1d(outline(x, most and most // 2), outline(y, most and most // 2))
-    hover = {"customdata": steps[kept].tolist(), "hovertemplate": "step %{customdata}: (%{x:.3g}, %{y:.3g})"}
-    return [_main(pen, x[kept], y[kept], **hover)]
+    steps = steps[present]
+    x = smooth(x[present], smoothing)
+    y = smooth(y[present], smoothing)
+    per_axis = None if most is None else most // 2
+    kept = np.union1d(outline(x, per_axis), outline(y, per_axis))
+    hover = "step %{customdata}: (%{x:.3g}, %{y:.3g})"
+    return [_main(pen, x[kept], y[kept], customdata=steps[kept].tolist(), hovertemplate=hover)]
 
-# %% ../../nbs/plots/lines.ipynb #a5e5ab0b
+# %% ../../nbs/plots/lines.ipynb #f68678af
 def band(pen: Pen, x: Floats, low: Floats, high: Floats) -> list[Trace]:
+    """The area between `low` and `high`."""
     present = np.isfinite(x) & np.isfinite(low) & np.isfinite(high)
-    x, low, high = x[present], low[present], high[present]
+    x = x[present]
+    low = low[present]
+    high = high[present]
     edge = {"color": pen.colour, "width": 8 if len(x) == 1 else 0}
     fill = {"fill": "toself", "fillcolor": pen.colour, "opacity": 0.2, "line": edge, "hoverinfo": "skip"}
-    return [pen.trace(np.r_[x, x[::-1]], np.r_[high, low[::-1]], **fill)]
+    return [pen.trace(np.concatenate([x, x[::-1]]), np.concatenate([high, low[::-1]]), **fill)]
 
-# %% ../../nbs/plots/lines.ipynb #18371b4e
+# %% ../../nbs/plots/lines.ipynb #39c17719
 def marks(pen: Pen, steps: Sequence[float], messages: Sequence[str]) -> list[Trace]:
-    style = {"type": "scatter", "yaxis": "y2", "showlegend": False, "name": plain(pen.name)}
-    rules = {"x": [x for step in steps for x in (step, step, None)], "y": [0, 1, None] * len(steps), "mode": "lines"}
-    heights = [0.97 - 0.08 * (pen.index % 8)] * len(steps)  # two runs may be edited at the same step
-    tips = {"x": list(steps), "y": heights, "mode": "markers", "hovertext": [plain(m) for m in messages]}
-    return [
-        style | rules | {"line": {"color": pen.colour, "width": 1, "dash": "dot"}, "hoverinfo": "skip"},
-        style | tips | {"marker": {"symbol": "triangle-down", "size": 9, "color": pen.colour}, "hoverinfo": "text"},
-    ] * bool(steps)
+    """A dotted rule at each step, under a triangle that shows its message on hover."""
+    if not steps:
+        return []
+    shared = {"type": "scatter", "yaxis": "y2", "showlegend": False, "name": plain(pen.name)}
+    rules = {
+        "x": [x for step in steps for x in (step, step, None)],  # None breaks the line
+        "y": [0, 1, None] * len(steps),
+        "mode": "lines",
+        "line": {"color": pen.colour, "width": 1, "dash": "dot"},
+        "hoverinfo": "skip",
+    }
+    height = 0.97 - 0.08 * (pen.index % 8)  # two runs may be edited at the same step
+    triangles = {
+        "x": list(steps),
+        "y": [height] * len(steps),
+        "mode": "markers",
+        "hovertext": [plain(message) for message in messages],
+        "marker": {"symbol": "triangle-down", "size": 9, "color": pen.colour},
+        "hoverinfo": "text",
+    }
+    return [shared | rules, shared | triangles]

@@ -16,17 +16,20 @@ import pandas as pd
 from ..errors import ConfigError, DataError, _suggest
 from ._lines import Floats
 
-# %% ../../nbs/plots/runs.ipynb #0d728675
+# %% ../../nbs/plots/runs.ipynb #6a054f1d
 Group = str | Sequence[object] | Mapping[str, object] | None
 
 
 @dataclass(frozen=True)
 class Run:
+    """One run's name and history, and its options if it came from a session."""
+
     name: str
     history: pd.DataFrame
     config: object = None
 
     def column(self, name: str) -> Floats:
+        """A column as floats, with NaN at the steps that lack it."""
         if name not in self.history:
             return np.full(len(self.history), np.nan)
         try:
@@ -35,45 +38,78 @@ class Run:
             raise DataError(f"The column {name!r} of {self.name} does not hold numbers. Plot one that does.") from error
 
     def has(self, *names: str) -> bool:
-        return bool(np.isfinite([self.column(name) for name in names]).all(0).any())
+        """Whether some step has a number in all of these columns."""
+        finite = np.isfinite([self.column(name) for name in names])  # (names, steps)
+        return bool(finite.all(0).any())
 
-# %% ../../nbs/plots/runs.ipynb #959340be
+# %% ../../nbs/plots/runs.ipynb #c06a3c0f
+def _run_columns(history: pd.DataFrame, group: Group) -> list[str]:
+    """The columns that tell apart the runs of a stacked frame. Empty for a frame of one run."""
+    if "run" in history:
+        return ["run"]
+    if history["step"].is_unique:
+        return []
+    return [key for key in (group, "seed") if isinstance(key, str) and key in history]
+
+
+def _default_name(source: object) -> str:
+    """What a session calls itself in a legend. A frame is just "run"."""
+    monitor = None if isinstance(source, pd.DataFrame) else getattr(source, "monitor", None)
+    return getattr(monitor, "label", "run")
+
+
 def _split(name: str | None, source: object, group: Group) -> list[Run]:
+    """The runs in one session or one frame."""
     history = source if isinstance(source, pd.DataFrame) else getattr(source, "history", None)
     if not isinstance(history, pd.DataFrame):
         raise DataError(f"A run is a session or its history, a DataFrame; got {type(source).__name__}.")
     if "step" not in history:
         raise DataError(f"The history of {name or 'a run'} has no 'step' column. Has it taken a step yet?")
-    keys = ["run"] if "run" in history else [key for key in (group, "seed") if isinstance(key, str) and key in history]
-    if not keys or (keys != ["run"] and history["step"].is_unique):
-        return [Run(name or getattr(source, "_label", "run"), history, getattr(source, "config", None))]
+    keys = _run_columns(history, group)
+    if not keys:
+        return [Run(name or _default_name(source), history, getattr(source, "config", None))]
     runs = []
     for values, rows in history.groupby(keys, sort=False, dropna=False):
-        words = [str(value) if key == "run" else f"{key}={value}" for key, value in zip(keys, values, strict=True)]
-        runs.append(Run(", ".join([name, *words] if name else words), rows))
+        words = [name] if name else []
+        for key, value in zip(keys, values, strict=True):
+            words.append(str(value) if key == "run" else f"{key}={value}")
+        runs.append(Run(", ".join(words), rows))
     return runs
 
-
+# %% ../../nbs/plots/runs.ipynb #fd9c92c5
 def distinct(names: Sequence[str]) -> list[str]:
+    """The names, with those that repeat numbered from 1."""
     counts = Counter(names)
-    return [f"{name} {names[: i + 1].count(name)}" if counts[name] > 1 else name for i, name in enumerate(names)]
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(f"{name} {seen[name]}" if counts[name] > 1 else name)
+    return numbered
 
 
 def as_runs(runs: object, group: Group = None) -> list[Run]:
+    """The runs in a session or a history, or a list or dict of them: each named apart, and sorted by step."""
+    found: list[Run] = []
     if isinstance(runs, Mapping):
-        found = [run for name, source in runs.items() for run in _split(str(name), source, group)]
+        for name, source in runs.items():
+            found += _split(str(name), source, group)
+    elif isinstance(runs, list | tuple):
+        for source in runs:
+            found += _split(None, source, group)
     else:
-        sources = runs if isinstance(runs, list | tuple) else [runs]
-        found = [run for source in sources for run in _split(None, source, group)]
+        found = _split(None, runs, group)
     if not found:
         raise DataError("There are no runs to plot. Pass a session or a history, or a list or dict of them.")
-    if repeated := [run.name for run in found if not run.history["step"].is_unique]:
-        raise DataError(f"Steps repeat in {repeated[0]}. If it holds several runs, name each in a 'run' column.")
+    for run in found:
+        if not run.history["step"].is_unique:
+            raise DataError(f"Steps repeat in {run.name}. If it holds several runs, name each in a 'run' column.")
     names = distinct([run.name for run in found])
     return [Run(name, run.history.sort_values("step"), run.config) for name, run in zip(names, found, strict=True)]
 
-# %% ../../nbs/plots/runs.ipynb #be54e978
+# %% ../../nbs/plots/runs.ipynb #e71ea225
 def _value(run: Run, name: str) -> object:
+    """The run's option `name`, or the one value of its column `name`."""
     if hasattr(run.config, name):
         return getattr(run.config, name)
     if name not in run.history:
@@ -85,6 +121,7 @@ def _value(run: Run, name: str) -> object:
 
 
 def grouped(runs: Sequence[Run], group: Group) -> dict[str, list[Run]]:
+    """The runs under each label. With no `group`, each run stands alone."""
     if group is None:
         labels: list[object] = [run.name for run in runs]
     elif isinstance(group, str):

@@ -5,6 +5,7 @@ import pytest
 from odpo_kit.errors import ConfigError, DataError
 from odpo_kit.plots import curves, reward_vs_kl
 from odpo_kit.plots._lines import outline
+from tests import tiny
 
 
 def history(loss, **columns):
@@ -57,6 +58,13 @@ def test_reward_against_kl_is_held_out_only_if_every_run_was_evaluated():
     assert [trace.x for trace in mixed.data] == [(0, 2)] * 2 and "training" in mixed.layout.xaxis.title.text
     with pytest.raises(DataError, match="online"):
         reward_vs_kl(history([1.0]))
+
+
+def test_a_session_and_its_fork_are_named_in_the_legend():
+    session = tiny.session()
+    session.step()
+    figure = curves([session, session.fork()], "loss")
+    assert [trace.name for trace in figure.data] == ["run", "fork 1"]
 
 
 def test_names_stay_text():
