@@ -10,36 +10,54 @@ from collections.abc import Sequence
 
 import numpy as np
 
-# %% ../../nbs/evaluation/statistics.ipynb #75dbd1b9
-_Z = 1.959964
+# %% ../../nbs/evaluation/statistics.ipynb #9f019897
+_Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 
 def interval(wins: Sequence[float]) -> tuple[float, float]:
     """The 95% interval of the mean of outcomes that are 0, 0.5 or 1."""
-    outcomes, count = np.asarray(wins, dtype=float), len(wins) + _Z**2
+    outcomes = np.asarray(wins, dtype=float)
+    count = len(wins) + _Z**2
     centre = (outcomes.sum() + _Z**2 / 2) / count
     variance = (np.square(outcomes).sum() + _Z**2 / 2) / count - centre**2
     half = _Z * np.sqrt(variance / count)
     return max(0.0, float(centre - half)), min(1.0, float(centre + half))
 
-# %% ../../nbs/evaluation/statistics.ipynb #479c60ba
-LEAST_EACH_SIDE = 10
+# %% ../../nbs/evaluation/statistics.ipynb #41c1d3e2
 _SLOPE_PENALTY = 0.1  # times half the squared slope, against the summed log-likelihood
 
 
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(logits / 2)) / 2  # this form cannot overflow
+
+
+def _logistic_fit(inputs: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
+    """The intercept and slope of a logistic regression, by Newton's method."""
+    features = np.stack([np.ones_like(inputs), inputs], axis=1)
+    penalty = np.diag([0, _SLOPE_PENALTY])
+    weights = np.zeros(2)
+    for _ in range(500):
+        predicted = _sigmoid(features @ weights)
+        gradient = features.T @ (outcomes - predicted) - penalty @ weights
+        curvature = features.T @ (features * (predicted * (1 - predicted))[:, None]) + penalty
+        step = np.linalg.solve(curvature, gradient)
+        size = np.abs(step).max()
+        weights += step / max(1.0, size)  # a longer step could overshoot
+        if size < 1e-10:
+            break
+    return weights
+
+# %% ../../nbs/evaluation/statistics.ipynb #4daaf661
+LEAST_EACH_SIDE = 10
+
+
 def length_controlled(wins: Sequence[float], longer_by: Sequence[float]) -> float | None:
-    outcomes, gaps = np.asarray(wins, dtype=float), np.asarray(longer_by, dtype=float)
+    """The win rate at equal length, or None if too few completions are longer, or too few shorter."""
+    outcomes = np.asarray(wins, dtype=float)
+    gaps = np.asarray(longer_by, dtype=float)
     if min((gaps > 0).sum(), (gaps < 0).sum()) < LEAST_EACH_SIDE:
         return None
     if outcomes.min() == outcomes.max():
         return float(outcomes[0])
-    features = np.stack([np.ones_like(gaps), np.tanh(gaps / gaps.std())], axis=1)
-    weights, penalty = np.zeros(2), np.diag([0, _SLOPE_PENALTY])
-    for _ in range(500):  # Newton's method, with steps short enough not to overshoot
-        chance = (1 + np.tanh(features @ weights / 2)) / 2
-        curvature = features.T @ (features * (chance * (1 - chance))[:, None]) + penalty
-        step = np.linalg.solve(curvature, features.T @ (outcomes - chance) - penalty @ weights)
-        weights += step / max(1.0, np.abs(step).max())
-        if np.abs(step).max() < 1e-10:
-            break
-    return float((1 + np.tanh(weights[0] / 2)) / 2)
+    intercept, _ = _logistic_fit(np.tanh(gaps / gaps.std()), outcomes)
+    return float(_sigmoid(intercept))

@@ -22,75 +22,104 @@ from ..models._processes import Processes
 from ..records._results import Evaluation
 from ..records._samples import Completion, Prompt, with_columns
 
-# %% ../../nbs/evaluation/win_rate.ipynb #65ef0d77
+# %% ../../nbs/evaluation/win_rate.ipynb #857458c7
 Duel = tuple[Prompt, Completion, Completion]  # the reference's completion, then the policy's
 
 
 def _outcome(advantage: float | None) -> dict[str, float | None]:
-    win = None if advantage is None else 0.5 if advantage == 0 else float(advantage > 0)
-    return {"winner_index": -1 if win is None else win, "win": win}
+    """The columns of a duel that the policy leads by `advantage`."""
+    if advantage is None:
+        return {"winner_index": -1, "win": None}
+    win = 0.5 if advantage == 0 else float(advantage > 0)
+    return {"winner_index": win, "win": win}
 
 
-def _verdicts(judge: Judge, duels: Sequence[Duel], soft: bool, shuffle_order: bool) -> list[dict[str, Any]]:
+def _reward_verdicts(judge: Judge, duels: Sequence[Duel]) -> list[dict[str, Any]]:
     prompts = [prompt for prompt, _, _ in duels]
-    if not duels:
-        return []
-    if is_pairwise(judge):
-        texts = [(reference.text, policy.text) for _, reference, policy in duels]
-        chances, _ = ask_pairwise(judge, prompts, texts, soft=soft, shuffle_order=shuffle_order)
-        return [
-            _outcome(None if p is None else 0.5 - p) | ({"win_prob": None if p is None else 1 - p} if soft else {})
-            for p in chances
-        ]
-    scores, _ = ask_reward(judge, prompts, [duel[1:] for duel in duels])
-    return [
-        _outcome(None if theirs is None or ours is None else ours - theirs)
-        | {"reference_score": theirs, "policy_score": ours}
-        for theirs, ours in zip(scores[::2], scores[1::2], strict=True)
-    ]
+    scores, _ = ask_reward(judge, prompts, [(reference, policy) for _, reference, policy in duels])
+    verdicts = []
+    for reference, policy in zip(scores[::2], scores[1::2], strict=True):
+        advantage = None if reference is None or policy is None else policy - reference
+        verdicts.append(_outcome(advantage) | {"reference_score": reference, "policy_score": policy})
+    return verdicts
 
-# %% ../../nbs/evaluation/win_rate.ipynb #6de9018f
+# %% ../../nbs/evaluation/win_rate.ipynb #f553529d
+def _pairwise_verdicts(judge: Judge, duels: Sequence[Duel], soft: bool, shuffle_order: bool) -> list[dict[str, Any]]:
+    prompts = [prompt for prompt, _, _ in duels]
+    texts = [(reference.text, policy.text) for _, reference, policy in duels]
+    probabilities, _ = ask_pairwise(judge, prompts, texts, soft=soft, shuffle_order=shuffle_order)
+    verdicts = []
+    for reference_wins in probabilities:
+        verdict = _outcome(None if reference_wins is None else 0.5 - reference_wins)
+        if soft:
+            verdict["win_prob"] = None if reference_wins is None else 1 - reference_wins
+        verdicts.append(verdict)
+    return verdicts
+
+# %% ../../nbs/evaluation/win_rate.ipynb #ebf3f050
 _MEANS = {"eval_avg_win_prob": "win_prob", "eval_score": "policy_score", "eval_ref_score": "reference_score"}
 
 
-def _figures(table: pd.DataFrame) -> Evaluation:
-    judged, notes = table[table["win"].notna()], []
-    metrics: dict[str, float] = {}
-    if len(judged):
-        wins = judged["win"].tolist()
-        low, high = interval(wins)
-        metrics |= {"eval_win_rate": fmean(wins), "eval_win_rate_low": low, "eval_win_rate_high": high}
-        gaps = (judged["policy"].map(len) - judged["reference"].map(len)).tolist()
-        if (controlled := length_controlled(wins, gaps)) is not None:
-            metrics["eval_lc_win_rate"] = controlled
-        else:
-            notes.append(
-                f"No length-controlled rate: the policy is longer on {sum(gap > 0 for gap in gaps)} prompts and "
-                f"shorter on {sum(gap < 0 for gap in gaps)}, and the fit needs {LEAST_EACH_SIDE} of each."
-            )
-        metrics |= {name: fmean(judged[column]) for name, column in _MEANS.items() if column in judged}
+def _rates(judged: pd.DataFrame) -> tuple[dict[str, float], list[str]]:
+    """The metrics and notes of the duels that have a verdict."""
+    if judged.empty:
+        return {}, ["No win rate: every verdict failed."]
+    wins = judged["win"].tolist()
+    low, high = interval(wins)
+    metrics = {"eval_win_rate": fmean(wins), "eval_win_rate_low": low, "eval_win_rate_high": high}
+    notes = []
+
+    longer_by = judged["policy"].map(len) - judged["reference"].map(len)
+    controlled = length_controlled(wins, longer_by.tolist())
+    if controlled is None:
+        notes.append(
+            f"No length-controlled rate: the policy is longer on {(longer_by > 0).sum()} prompts and "
+            f"shorter on {(longer_by < 0).sum()}, and the fit needs {LEAST_EACH_SIDE} of each."
+        )
     else:
-        notes.append("No win rate: every verdict failed.")
-    metrics |= {"eval_chars": fmean(table["policy"].map(len)), "eval_ref_chars": fmean(table["reference"].map(len))}
-    metrics |= {"eval_judged": len(judged), "eval_failed": len(table) - len(judged)}
-    return Evaluation(metrics, table, notes)
+        metrics["eval_lc_win_rate"] = controlled
+
+    for name, column in _MEANS.items():
+        if column in judged:
+            metrics[name] = fmean(judged[column])
+    return metrics, notes
 
 
+def _figures(table: pd.DataFrame) -> tuple[dict[str, float], list[str]]:
+    """The metrics and notes of a table with a row for each duel."""
+    judged = table[table["win"].notna()]
+    metrics, notes = _rates(judged)
+    metrics["eval_chars"] = fmean(table["policy"].map(len))
+    metrics["eval_ref_chars"] = fmean(table["reference"].map(len))
+    metrics["eval_judged"] = len(judged)
+    metrics["eval_failed"] = len(table) - len(judged)
+    return metrics, notes
+
+# %% ../../nbs/evaluation/win_rate.ipynb #a4088a1b
 def judge_duels(
     judge: Judge, duels: Sequence[Duel], processes: Processes, soft: bool | None = None, shuffle_order: bool = True
 ) -> Evaluation:
+    """The judge's verdict on each duel, and the figures that follow."""
     # If a judge ignored return_scores, its indices would pass for probabilities. So only our own are asked unbidden.
-    asked = isinstance(judge, ModelJudge) if soft is None else soft
-    verdicts = processes.map(lambda share: _verdicts(judge, share, asked, shuffle_order), duels)
-    rows = [
-        {"prompt": p.content, "reference": a.text, "policy": b.text} | v
-        for (p, a, b), v in zip(duels, verdicts, strict=True)
-    ]
-    figures = _figures(pd.DataFrame(rows))
-    table = pd.DataFrame(with_columns(row, prompt) for row, (prompt, _, _) in zip(rows, duels, strict=True))
-    return Evaluation(figures.metrics, table, figures.notes)
+    wants_probabilities = isinstance(judge, ModelJudge) if soft is None else soft
 
+    def judge_share(share: Sequence[Duel]) -> list[dict[str, Any]]:
+        if not share:
+            return []
+        if is_pairwise(judge):
+            return _pairwise_verdicts(judge, share, wants_probabilities, shuffle_order)
+        return _reward_verdicts(judge, share)
 
+    rows = []
+    rows_with_columns = []
+    for (prompt, reference, policy), verdict in zip(duels, processes.map(judge_share, duels), strict=True):
+        row = {"prompt": prompt.content, "reference": reference.text, "policy": policy.text} | verdict
+        rows.append(row)
+        rows_with_columns.append(with_columns(row, prompt))
+    metrics, notes = _figures(pd.DataFrame(rows))
+    return Evaluation(metrics, pd.DataFrame(rows_with_columns), notes)
+
+# %% ../../nbs/evaluation/win_rate.ipynb #b1ed98da
 def win_rate(
     judge: Judge,
     prompts: object,
@@ -100,16 +129,37 @@ def win_rate(
     shuffle_order: bool = True,
     soft: bool | None = None,
 ) -> Evaluation:
-    """The share of prompts on which `judge` prefers the policy's completion. `soft` asks it for probabilities."""
+    """The share of prompts on which a judge prefers the policy's completion, from two lists of texts.
+
+    A tie counts half. Failed verdicts are left out, and counted.
+
+    Args:
+        judge: A reward or a pairwise judge.
+        prompts: A list of prompts, or a dataset of them. A reward gets the other columns.
+        reference_completions: The reference's text for each prompt.
+        policy_completions: The policy's text for each prompt.
+        shuffle_order: Whether a pairwise judge may show a pair in either order.
+        soft: Whether a pairwise judge is asked for probabilities. By default only `LLMJudge` and `OpenAIJudge` are.
+
+    Returns:
+        An `Evaluation`, with `eval_win_rate` and its 95% interval among the `metrics`, and a row for each prompt.
+
+    Example:
+        result = win_rate(reward, ["It was", "We had"], [" fine.", " tea."], [" a great day!", " fun."])
+        result.metrics["eval_win_rate"]
+    """
     check_judge(judge)
-    rows, sides = all_rows(prompts), (list(reference_completions), list(policy_completions))
-    if any(len(side) != len(rows) or not all(isinstance(text, str) for text in side) for side in sides):
+    rows = all_rows(prompts)
+    references = list(reference_completions)
+    policies = list(policy_completions)
+    all_text = all(isinstance(text, str) for text in references + policies)
+    if len(references) != len(rows) or len(policies) != len(rows) or not all_text:
         raise DataError(
-            f"There are {len(rows)} prompts, {len(sides[0])} reference and {len(sides[1])} policy completions. "
+            f"There are {len(rows)} prompts, {len(references)} reference and {len(policies)} policy completions. "
             "Give one string from each model for each prompt."
         )
-    duels = [
-        (Prompt(row.pop("prompt"), [], row), Completion(theirs, [], True), Completion(ours, [], True))
-        for (_, row), theirs, ours in zip(rows, *sides, strict=True)
-    ]
+    duels = []
+    for (_, columns), reference, policy in zip(rows, references, policies, strict=True):
+        prompt = Prompt(columns.pop("prompt"), [], columns)
+        duels.append((prompt, Completion(reference, [], True), Completion(policy, [], True)))
     return judge_duels(judge, duels, Processes(), soft, shuffle_order)

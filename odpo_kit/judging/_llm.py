@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['LLMJudge']
 
-# %% ../../nbs/judging/llm.ipynb #c3c42fc7
+# %% ../../nbs/judging/llm.ipynb #8608ee69
 import copy
 import math
 import os
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,84 +22,163 @@ from ..models import token_logps
 from ..models._hardware import pick_device
 from ..models._loading import Model, Source, Tokenizer, context_length, load_model, load_tokenizer, source_name
 
-# %% ../../nbs/judging/llm.ipynb #43130b84
+# %% ../../nbs/judging/llm.ipynb #1f5fbc52
 _SLOT = "the-question-goes-here"
 
 
-class _Encoder:
-    def __init__(self, tokenizer: Tokenizer, encoder_decoder: bool) -> None:
-        self.tokenizer, self.encoder_decoder = copy.deepcopy(tokenizer), encoder_decoder
-        self.chat = bool(getattr(tokenizer, "chat_template", None))
-        self.specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+class _QuestionEncoder:
+    """Owns a copy of the judge's tokenizer, and turns questions and their labels into ids."""
 
-    def _ids(self, text: str, *, add: bool = False, literal: bool = False) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=add, split_special_tokens=literal, verbose=False))
+    def __init__(self, tokenizer: Tokenizer, is_encoder_decoder: bool) -> None:
+        self.tokenizer = copy.deepcopy(tokenizer)
+        self.is_encoder_decoder = is_encoder_decoder
+        self.is_chat = bool(getattr(tokenizer, "chat_template", None))
+        self.special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
-    def _turn(self, text: str) -> str:
-        chat = [{"role": "user", "content": text}]
-        return str(
-            self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=False)
-        )
-
-    def question(self, question: Question, case: Case) -> list[int]:
+    def question_ids(self, question: Question, case: Case) -> list[int]:
+        """The question about `case`, up to where the label comes."""
         text = question.text(case)
-        literal = any(special in part for part in case for special in self.specials)
-        if not self.chat:
-            ids = self._ids(text, add=True, literal=literal)
-            return ids[:-1] if not self.encoder_decoder and ids[-1] == self.tokenizer.eos_token_id else ids
-        if not literal:
-            return self._ids(self._turn(text))
-        before, _, after = self._turn(_SLOT).partition(_SLOT)
-        return self._ids(before) + self._ids(text, literal=True) + self._ids(after)
+        spells_special = any(special in part for part in case for special in self.special_tokens)
+        if not self.is_chat:
+            ids = self._ids(text, add_special=True, split_special=spells_special)
+            if not self.is_encoder_decoder and ids[-1] == self.tokenizer.eos_token_id:
+                return ids[:-1]
+            return ids
+        if not spells_special:
+            return self._ids(self._as_turn(text))
+        before, _, after = self._as_turn(_SLOT).partition(_SLOT)
+        return self._ids(before) + self._ids(text, split_special=True) + self._ids(after)
 
-    def options(self, question: Question) -> tuple[list[int], list[int]]:
+    def option_ids(self, question: Question) -> tuple[list[int], list[int]]:
+        """The two labels, as the model would write them after the question."""
         text = question.text(Case("", "a", "b"))
-        if self.chat or self.encoder_decoder or text[-1].isspace():
+        if self.is_chat or self.is_encoder_decoder or text[-1].isspace():
             first, second = (self._ids(option) for option in question.options)
         else:  # encoded after the question, since some tokenizers add a space of their own to a text's start
-            first, second = (self._ids(f"{text} {option}")[len(self._ids(text)) :] for option in question.options)
+            start = len(self._ids(text))
+            first, second = (self._ids(f"{text} {option}")[start:] for option in question.options)
         shared = min(len(first), len(second))
         if first[:shared] == second[:shared] or self.tokenizer.unk_token_id in first + second:
             raise ConfigError(f"The judge's tokenizer cannot tell the options {question.options} apart. Choose others.")
         return first, second
 
-# %% ../../nbs/judging/llm.ipynb #51ebc277
-_LEAST = 16  # characters; with less of each text there is nothing left to judge
+    def _ids(self, text: str, *, add_special: bool = False, split_special: bool = False) -> list[int]:
+        encode = self.tokenizer.encode
+        return list(encode(text, add_special_tokens=add_special, split_special_tokens=split_special, verbose=False))
+
+    def _as_turn(self, text: str) -> str:
+        chat = [{"role": "user", "content": text}]
+        return str(
+            self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+        )
+
+# %% ../../nbs/judging/llm.ipynb #ae366da5
+_FEWEST_CHARS = 16  # with less of each text there is nothing left to judge
+_MOST_CHARS_PER_TOKEN = 32
 
 
-def _shortened(case: Case, most: int) -> Case:
-    return Case(*(text if len(text) <= most else f"{text[: most // 2]} ... {text[-(most // 2) :]}" for text in case))
+@dataclass(frozen=True)
+class _Fitted:
+    """A question's ids in both orders, and whether its texts were shortened."""
+
+    forward: list[int]
+    backward: list[int]
+    truncated: bool
 
 
-def _fitted(encoder: _Encoder, question: Question, case: Case, room: float) -> tuple[list[list[int]], bool]:
-    """The ids of both orders, and whether anything was cut."""
+def _shortened(text: str, max_chars: int) -> str:
+    if len(text) <= max_chars:
+        return text
+    half = max_chars // 2
+    return f"{text[:half]} ... {text[-half:]}"
 
-    def both(most: int) -> list[list[int]] | None:
-        short = _shortened(case, most)
-        orders = [encoder.question(question, short), encoder.question(question, short.swapped())]
-        return orders if max(map(len, orders)) <= room else None
+
+def _fit(encoder: _QuestionEncoder, question: Question, case: Case, room: float) -> _Fitted:
+    """The question about `case` in at most `room` tokens."""
+
+    def attempt(max_chars: int, truncated: bool = True) -> _Fitted | None:
+        short = Case(*(_shortened(text, max_chars) for text in case))
+        forward = encoder.question_ids(question, short)
+        backward = encoder.question_ids(question, short.swapped())
+        if max(len(forward), len(backward)) > room:
+            return None
+        return _Fitted(forward, backward, truncated)
 
     longest = max(map(len, case))
-    low, high = _LEAST, int(min(longest, 32 * room))
-    if high == longest and (whole := both(longest)):
-        return whole, False
-    if not (best := both(low)):
+    high = int(min(longest, _MOST_CHARS_PER_TOKEN * room))
+    if high == longest:
+        whole = attempt(longest, truncated=False)
+        if whole:
+            return whole
+    low = _FEWEST_CHARS
+    best = attempt(low)
+    if best is None:
         raise ConfigError(
             f"The judge reads {room} tokens, and its template and criterion leave no room for the completions. "
             "Shorten them, or use a model with a longer context."
         )
-    while high - low > max(1, low // 50):
+    while high - low > max(1, low // 50):  # to within 2%
         middle = (low + high) // 2
-        low, high, best = (middle, high, found) if (found := both(middle)) else (low, middle, best)
-    return best, True
+        found = attempt(middle)
+        if found:
+            low = middle
+            best = found
+        else:
+            high = middle
+    return best
 
-# %% ../../nbs/judging/llm.ipynb #6fbb71f0
+# %% ../../nbs/judging/llm.ipynb #011db076
+def _option_logps(model: Model, questions: Sequence[_Fitted], options: Sequence[list[int]]) -> torch.Tensor:
+    """Each label's log-prob, of shape (2 × cases, 2): every case as it is, and then every case swapped."""
+    prompts = []
+    completions = []
+    for question in questions:
+        for ids in (question.forward, question.backward):
+            prompts += [ids, ids]
+            completions += options
+    with torch.no_grad():
+        sums = torch.stack([logps.sum() for logps in token_logps(model, prompts, completions)])
+    by_case = sums.cpu().double().view(len(questions), 2, 2)  # (case, order, option)
+    return by_case.transpose(0, 1).flatten(0, 1)
+
+# %% ../../nbs/judging/llm.ipynb #63201e14
+def _absolute_name(source: object) -> str | None:
+    """A Hub id as it is, a folder as an absolute path, and None for an object that is loaded."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    name = source_name(source)
+    return os.path.abspath(name) if os.path.isdir(name) else name
+
+
+def _judge_model(source: Source, device: torch.device) -> Model:
+    """A named model, loaded onto `device` and frozen. A loaded one stays as it is."""
+    if isinstance(source, torch.nn.Module):
+        return load_model(source)
+    model = load_model(source, dtype=torch.float32 if device.type == "cpu" else "auto")
+    return model.to(device).requires_grad_(False)
+
+# %% ../../nbs/judging/llm.ipynb #d9c77d5d
 class LLMJudge(ModelJudge):
-    """A causal or encoder-decoder model that compares two completions by `criterion`, a question in plain words.
+    """A local causal or encoder-decoder model that compares two completions by a question in plain words.
 
-    `model` is a Hub id or a folder, which is loaded onto `device`, or a loaded model, which is used where it is.
-    `template` is jinja2 text, and `options` are the two labels whose probabilities are read. A question holds at
-    most `max_length` tokens, or the model's context if that is less.
+    The verdict is read from the probabilities of two labels, in both orders of the pair. `criterion` and `template`
+    can be assigned to at any time.
+
+    Args:
+        model: A Hub id or a folder, which is loaded onto `device`, or a loaded model, which is used where it is.
+        criterion: The question, such as "Which response is kinder?".
+        tokenizer: The model's tokenizer, if not the one that is stored with it.
+        template: The whole wording, as jinja2 text that is given `criterion`, `prompt`, `first`, `second` and
+            `options`. The default is a neutral question.
+        options: The two labels whose probabilities are read.
+        max_length: The most tokens in a question, if fewer than the model's context. Longer texts lose their
+            middles, and the template stays whole.
+        device: Where a model that is given by name is loaded.
+
+    Example:
+        # needs a download
+        judge = LLMJudge("google/flan-t5-base", "Which response is more positive?")
+        Session(model, prompts, judge, tokenizer=tokenizer).step()
     """
 
     def __init__(
@@ -115,56 +195,49 @@ class LLMJudge(ModelJudge):
         self._question = Question(criterion, TEMPLATE if template is None else template, options)
         if max_length is not None and (type(max_length) is not int or max_length < 1):
             raise ConfigError(f"max_length is a number of tokens above 0, or None; got {max_length!r}.")
-        self._sources = {"model": _name(model), "tokenizer": _name(tokenizer), "max_length": max_length}
-        self._rebuildable = bool(_name(model)) and (tokenizer is None or bool(_name(tokenizer)))
-        self._model = _placed(model, pick_device(device))
+        model_name = _absolute_name(model)
+        tokenizer_name = _absolute_name(tokenizer)
+        self._sources = {"model": model_name, "tokenizer": tokenizer_name, "max_length": max_length}
+        self._made_from_names = bool(model_name) and (tokenizer is None or bool(tokenizer_name))
+        self._model = _judge_model(model, pick_device(device))
         tokenizer = load_tokenizer(model, tokenizer)
-        self._encoder, self._lock = _Encoder(tokenizer, self._model.config.is_encoder_decoder), threading.Lock()
+        self._encoder = _QuestionEncoder(tokenizer, self._model.config.is_encoder_decoder)
+        self._lock = threading.Lock()  # forks share the judge, and a tokenizer's settings are state
         self._limit = min(max_length or math.inf, context_length(self._model, tokenizer) or math.inf)
-        self._encoded(self._question, [Case("word " * 9, "this " * 9, "that " * 9)])  # fail now if nothing can fit
+        self._encode(self._question, [Case("word " * 9, "this " * 9, "that " * 9)])  # fail now if nothing can fit
 
-    def _encoded(self, question: Question, cases: Sequence[Case]) -> tuple[list[list[int]], list[list[int]], float]:
+    def _encode(self, question: Question, cases: Sequence[Case]) -> tuple[list[_Fitted], Sequence[list[int]]]:
+        """The ids of each case's question, and of the two labels."""
         with self._lock:
-            options = self._encoder.options(question)
-            room = self._limit - (0 if self._encoder.encoder_decoder else max(map(len, options)))
-            fitted = [_fitted(self._encoder, question, case, room) for case in cases]
-        prompts = [ids for orders, _ in fitted for ids in orders for _ in options]
-        return prompts, list(options) * (2 * len(cases)), sum(cut for _, cut in fitted) / len(cases)
+            options = self._encoder.option_ids(question)
+            room = self._limit
+            if not self._encoder.is_encoder_decoder:
+                room -= max(map(len, options))
+            return [_fit(self._encoder, question, case, room) for case in cases], options
 
     def _answer(self, question: Question, cases: Sequence[Case]) -> Answers:
-        prompts, options, cut = self._encoded(question, cases)
-        with torch.no_grad():
-            sums = torch.stack([logps.sum() for logps in token_logps(self._model, prompts, options)])
-        logps = sums.cpu().double().view(len(cases), 2, 2).transpose(0, 1).flatten(0, 1)  # (order × case, option)
-        meant = float(logps.exp().sum(1).nan_to_num().mean())
-        if cut:
+        questions, options = self._encode(question, cases)
+        logps = _option_logps(self._model, questions, options)
+        truncated = sum(fitted.truncated for fitted in questions) / len(cases)
+        if truncated:
             _warn(f"The judge reads {self._limit} tokens, so it saw only the start and end of the longest texts.")
-        if meant < 0.01:
+        option_probability = float(logps.exp().sum(1).nan_to_num().mean())
+        if option_probability < 0.01:
             _warn(
                 f"The judge gives {question.options} under 1% of its probability, so its verdicts mean little. "
                 "Use a model that follows instructions, or end the template where the label comes."
             )
-        first_place = [None if math.isnan(share) else share for share in logps.softmax(1)[:, 0].tolist()]
-        return Answers(first_place, {"judge/option_probability": meant, "judge/truncated": cut})
+        shares = logps.softmax(1)[:, 0].tolist()
+        first_position = [None if math.isnan(share) else share for share in shares]
+        return Answers(first_position, {"judge/option_probability": option_probability, "judge/truncated": truncated})
 
     def _recipe(self) -> dict[str, Any] | None:
         """Arguments that make this judge again, if plain values can."""
+        if not self._made_from_names:
+            return None
         wording = {"criterion": self.criterion, "template": self.template, "options": list(self._question.options)}
-        return self._sources | wording if self._rebuildable and type(self) is LLMJudge else None
+        return self._sources | wording
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._sources['model'] or type(self._model).__name__!r}, {self.criterion!r})"
-
-
-def _name(source: object) -> str | None:
-    if not isinstance(source, str | os.PathLike):
-        return None
-    name = source_name(source)
-    return os.path.abspath(name) if os.path.isdir(name) else name
-
-
-def _placed(source: Source, device: torch.device) -> Model:
-    if isinstance(source, torch.nn.Module):
-        return load_model(source)
-    model = load_model(source, dtype=torch.float32 if device.type == "cpu" else "auto")
-    return model.to(device).requires_grad_(False)
+        name = self._sources["model"] or type(self._model).__name__
+        return f"{type(self).__name__}({name!r}, {self.criterion!r})"

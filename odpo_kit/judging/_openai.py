@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['OpenAIJudge']
 
-# %% ../../nbs/judging/openai.ipynb #daa3addb
+# %% ../../nbs/judging/openai.ipynb #08a887de
+import copy
 import json
 import os
 import re
@@ -21,55 +22,60 @@ from ..errors import ConfigError, JudgeError, _require, _warn
 from ._pairwise import TEMPLATE, Answers, Case, ModelJudge, Question
 from ._replies import read_reply
 
-# %% ../../nbs/judging/openai.ipynb #6efbe791
+# %% ../../nbs/judging/openai.ipynb #f1c76116
+_TIMED_OUT = 408
+_UNREACHABLE = 0
+
+
 @dataclass(frozen=True)
 class _Reply:
-    status: int  # HTTP's, or one of the two below
+    """What came of one request, with nothing in it that holds the key."""
+
+    status: int  # HTTP's, or one of the two above
     text: str = ""
-    wait: float | None = None  # what the server asks for before a retry
+    retry_after: float | None = None  # the seconds that the server asks for before a retry
 
 
-_TIMED_OUT, _UNREACHABLE = 408, 0
-_Send = Callable[[str, Mapping[str, Any]], _Reply]
+_Send = Callable[[str, Mapping[str, Any]], _Reply]  # takes the question, and the request's other fields
 
 
 def _sender(model: str, url: str, key: str, timeout: float) -> _Send:
     openai = _require("openai", "openai")
-    create = openai.OpenAI(
-        api_key=key, base_url=url, timeout=timeout, max_retries=0
-    ).chat.completions.with_raw_response.create
+    client = openai.OpenAI(api_key=key, base_url=url, timeout=timeout, max_retries=0)
+    create = client.chat.completions.with_raw_response.create
 
     def send(question: str, fields: Mapping[str, Any]) -> _Reply:
         try:
-            return _Reply(
-                200, create(model=model, messages=[{"role": "user", "content": question}], extra_body=fields).text
-            )
+            response = create(model=model, messages=[{"role": "user", "content": question}], extra_body=fields)
+            return _Reply(200, response.text)
         except openai.APITimeoutError:
             return _Reply(_TIMED_OUT)
         except openai.APIConnectionError:
             return _Reply(_UNREACHABLE)
         except openai.APIStatusError as error:
-            wait = error.response.headers.get("retry-after", "")
-            seconds = float(wait) if re.fullmatch(r"\d+(\.\d+)?", wait) else None
+            header = error.response.headers.get("retry-after", "")
+            retry_after = float(header) if re.fullmatch(r"\d+(\.\d+)?", header) else None
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(key)}(?![A-Za-z0-9])", "[key]", error.response.text)
-            return _Reply(error.status_code, text, seconds)
+            return _Reply(error.status_code, text, retry_after)
 
     return send
 
-
+# %% ../../nbs/judging/openai.ipynb #be9d4a3f
 def _address(base_url: str | None) -> tuple[str, str]:
     """The URL to use, and the same with no password or query, to show."""
     url = base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+            host = parts.netloc.rpartition("@")[2]
+            return url, f"{parts.scheme}://{host}{parts.path}"
     except (ValueError, AttributeError):
         pass
     raise ConfigError("base_url must be a full address, such as 'http://127.0.0.1:8000/v1'.")
 
 
 def _key(given: str | None, url: str) -> str:
+    """The key to send. A server of your own may need none."""
     key = os.environ.get("OPENAI_API_KEY", "") if given is None else given
     if not isinstance(key, str) or not re.fullmatch(r"[!-~]*", key.strip()):
         raise ConfigError("The API key must be a string with no spaces or accents. Copy it again.")
@@ -79,45 +85,71 @@ def _key(given: str | None, url: str) -> str:
         )
     return key.strip() or "no-key-given"
 
-# %% ../../nbs/judging/openai.ipynb #c9ab387d
-_FIELDS = {"max_tokens": 16, "temperature": 0, "logprobs": True, "top_logprobs": 5}
+# %% ../../nbs/judging/openai.ipynb #f8dd3df6
+_DEFAULT_FIELDS = {"max_tokens": 16, "temperature": 0, "logprobs": True, "top_logprobs": 5}
+
+
+def _request_fields(request: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        given: dict[str, Any] = json.loads(json.dumps(dict(request or {})))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"request is a dict of JSON values, such as {{'max_tokens': 200}}: {error}") from None
+    fields: dict[str, Any] = _DEFAULT_FIELDS | given
+    if "max_completion_tokens" in fields:
+        fields["max_tokens"] = None
+    if not fields["logprobs"]:
+        fields["top_logprobs"] = None
+    return {name: value for name, value in fields.items() if value is not None}
+
+# %% ../../nbs/judging/openai.ipynb #7b22282b
+def _too_long(reply: _Reply) -> bool:
+    return reply.status == 413 or bool(re.search(r"context.(length|size|window)|too long|max_model_len", reply.text))
 
 
 def _adapted(fields: Mapping[str, Any], reply: _Reply) -> dict[str, Any]:
+    """`fields` without whatever the reply refuses."""
     kept = dict(fields)
     if reply.status not in (400, 403, 422, 501) or _too_long(reply):
         return kept
     if "max_completion_tokens" in reply.text and "max_tokens" in kept:
         kept["max_completion_tokens"] = kept.pop("max_tokens")
-    return {name: v for name, v in kept.items() if name not in _OPTIONAL or _OPTIONAL[name] not in reply.text.lower()}
+    if "logprobs" in reply.text.lower():
+        kept.pop("logprobs", None)
+        kept.pop("top_logprobs", None)
+    if "temperature" in reply.text.lower():
+        kept.pop("temperature", None)
+    return kept
 
-
-_OPTIONAL = {"logprobs": "logprobs", "top_logprobs": "logprobs", "temperature": "temperature"}
-
-
-def _too_long(reply: _Reply) -> bool:
-    return reply.status == 413 or bool(re.search(r"context.(length|size|window)|too long|max_model_len", reply.text))
-
-# %% ../../nbs/judging/openai.ipynb #092687a7
+# %% ../../nbs/judging/openai.ipynb #f4222b98
 @dataclass(frozen=True)
 class _Failure:
+    """Why a question got no verdict, and whether another try could help."""
+
     cause: str
     retry: bool = True
 
 
+def _verdict_in(body: str, options: Sequence[str]) -> float | _Failure:
+    try:
+        choice = json.loads(body)["choices"][0]
+        probability = read_reply(choice, options)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        return _Failure("the reply was not a chat completion; check base_url")
+    if probability is not None:
+        return probability
+    if choice.get("finish_reason") == "length":
+        return _Failure("the reply held no verdict; for a model that thinks first, pass request={'max_tokens': 2000}")
+    return _Failure("the reply held no verdict")
+
+
 def _outcome(reply: _Reply, options: Sequence[str], who: str) -> float | _Failure:
+    """The probability of the first option, or why there is none. A lasting fault raises, and names `who`."""
     if reply.status == 200:
-        try:
-            choice = json.loads(reply.text)["choices"][0]
-            share = read_reply(choice, options)
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-            return _Failure("the reply was not a chat completion; check base_url")
-        cure = "; for a model that thinks first, pass request={'max_tokens': 2000}" * (
-            choice.get("finish_reason") == "length"
-        )
-        return _Failure(f"the reply held no verdict{cure}") if share is None else share
-    if reply.status in (_TIMED_OUT, _UNREACHABLE):
-        return _Failure("no answer came in time" if reply.status else "the server could not be reached")
+        return _verdict_in(reply.text, options)
+    if reply.status == _TIMED_OUT:
+        return _Failure("no answer came in time")
+    if reply.status == _UNREACHABLE:
+        return _Failure("the server could not be reached")
     if (reply.status in (409, 429) or reply.status >= 500) and "insufficient_quota" not in reply.text:
         return _Failure(f"the server answered {reply.status}")
     if _too_long(reply) or re.search("content_(filter|policy)", reply.text):
@@ -128,12 +160,109 @@ def _outcome(reply: _Reply, options: Sequence[str], who: str) -> float | _Failur
         f"{who} was refused ({reply.status}): {reply.text[:300]} Check the model's name, base_url and your access."
     )
 
-# %% ../../nbs/judging/openai.ipynb #d325986d
-class OpenAIJudge(ModelJudge):
-    """A model behind an OpenAI-compatible endpoint that compares two completions by `criterion`.
+# %% ../../nbs/judging/openai.ipynb #c7d6550d
+_LONGEST_WAIT = 30.0
 
-    The key is `api_key` or else `OPENAI_API_KEY`; it is sent to `base_url`, and is never saved or shown.
-    `timeout` is in seconds a request. `request` adds or replaces fields of each request; None removes one.
+
+def _retry_delay(reply: _Reply, attempt: int) -> float:
+    """The seconds to wait after this reply, where the first attempt is 0."""
+    if reply.retry_after is not None:
+        return min(reply.retry_after, _LONGEST_WAIT)
+    if reply.status == 200:  # the server is well, and only the words were unclear
+        return 0.0
+    return min(0.5 * 2.0 ** min(attempt, 6), _LONGEST_WAIT)
+
+# %% ../../nbs/judging/openai.ipynb #fa25db2d
+@dataclass(repr=False)
+class _Endpoint:
+    """Owns the requests to one server, and what they have shown: which fields it takes, and that it is there."""
+
+    send: _Send
+    fields: dict[str, Any]  # replaced, never changed in place, since threads share it
+    concurrency: int
+    max_retries: int
+    reached: bool = False
+
+    def ask_all(self, questions: Sequence[str], options: Sequence[str], who: str) -> list[float | _Failure]:
+        """The outcome of each question, in order."""
+        stop = threading.Event()
+
+        def ask(question: str) -> float | _Failure:
+            try:
+                return self._ask(question, options, who, stop)
+            except BaseException:
+                stop.set()
+                raise
+
+        pool = ThreadPoolExecutor(self.concurrency, "odpo-judge")
+        try:
+            return list(pool.map(ask, questions))
+        finally:
+            stop.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(self, question: str, options: Sequence[str], who: str, stop: threading.Event) -> float | _Failure:
+        outcome: float | _Failure = _Failure("it was stopped")
+        delay = 0.0
+        for attempt in range(self.max_retries + 1):
+            if stop.wait(delay):
+                return outcome
+            reply = self._request(question)
+            outcome = _outcome(reply, options, who)
+            if not isinstance(outcome, _Failure) or not outcome.retry:
+                return outcome
+            delay = _retry_delay(reply, attempt)
+        if not self.reached:
+            raise JudgeError(f"{who} cannot reach its server. Check base_url, and that the server is running.")
+        return outcome
+
+    def _request(self, question: str) -> _Reply:
+        while True:  # each adaptation is for good, and there are only three
+            fields = self.fields
+            reply = self.send(question, fields)
+            if reply.status != _UNREACHABLE:
+                self.reached = True
+            adapted = _adapted(fields, reply)
+            if adapted == fields:
+                return reply
+            self.fields = adapted
+
+# %% ../../nbs/judging/openai.ipynb #0661b9c0
+def _check_settings(model: object, concurrency: object, max_retries: object, timeout: object) -> None:
+    if not isinstance(model, str) or not model.strip():
+        raise ConfigError("model is the name that the server knows the model by. For a loaded model, use LLMJudge.")
+    for name, value, least in [("concurrency", concurrency, 1), ("max_retries", max_retries, 0)]:
+        if type(value) is not int or value < least:
+            raise ConfigError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
+        raise ConfigError(f"timeout must be a number of seconds above 0; got {timeout!r}.")
+
+# %% ../../nbs/judging/openai.ipynb #d1ea6e4e
+class OpenAIJudge(ModelJudge):
+    """A model behind an OpenAI-compatible endpoint that compares two completions by a question in plain words.
+
+    It needs the `openai` extra. Each pair is asked in both orders. A passing fault is retried and then fails that
+    verdict alone; a wrong key or model name raises `JudgeError`. `criterion` and `template` can be assigned to at
+    any time. A checkpoint does not hold this judge, so pass it to `Session.load` again.
+
+    Args:
+        model: The name that the server knows the model by.
+        criterion: The question, such as "Which response is kinder?".
+        base_url: The server's address. The default is `OPENAI_BASE_URL`, or else OpenAI's own.
+        api_key: The key, if not `OPENAI_API_KEY`. It is sent to `base_url`, and is never saved or shown.
+        template: The whole wording, as jinja2 text that is given `criterion`, `prompt`, `first`, `second` and
+            `options`. The default is a neutral question.
+        options: The two labels that the model may answer.
+        concurrency: How many requests are in flight at once.
+        max_retries: How many further tries a request gets.
+        timeout: The seconds that a request may take.
+        request: Fields to add to each request, or to replace; None removes one. A model that thinks first needs,
+            say, `{"max_tokens": 2000}` in place of 16.
+
+    Example:
+        # needs a server
+        judge = OpenAIJudge("my-model", "Which response is kinder?", "http://127.0.0.1:8000/v1")
+        Session(model, prompts, judge, tokenizer=tokenizer).step()
     """
 
     def __init__(
@@ -152,52 +281,19 @@ class OpenAIJudge(ModelJudge):
     ) -> None:
         self._question = Question(criterion, TEMPLATE if template is None else template, options)
         _check_settings(model, concurrency, max_retries, timeout)
+        self._model = model
         url, self._shown_url = _address(base_url)
-        self._send = _sender(model, url, _key(api_key, url), timeout)
-        self._model, self._concurrency, self._max_retries = model, concurrency, max_retries
-        self._fields, self._reached = _request_fields(request), False
-
-    def _request(self, text: str) -> _Reply:
-        while True:  # each adaptation is for good, and there are only three
-            fields = self._fields
-            reply = self._send(text, fields)
-            self._reached |= reply.status != _UNREACHABLE
-            if (adapted := _adapted(fields, reply)) == fields:
-                return reply
-            self._fields = adapted
-
-    def _ask(self, text: str, options: Sequence[str], stop: threading.Event) -> float | _Failure:
-        outcome: float | _Failure = _Failure("it was stopped")
-        try:
-            wait = 0.0
-            for attempt in range(self._max_retries + 1):
-                if stop.wait(min(wait, 30)):
-                    return outcome
-                reply = self._request(text)
-                outcome = _outcome(reply, options, repr(self))
-                if not isinstance(outcome, _Failure) or not outcome.retry:
-                    return outcome
-                wait = (
-                    reply.wait if reply.wait is not None else 0 if reply.status == 200 else 0.5 * 2 ** min(attempt, 6)
-                )
-            if not self._reached:
-                raise JudgeError(f"{self!r} cannot reach its server. Check base_url, and that the server is running.")
-        except BaseException:
-            stop.set()
-            raise
-        return outcome
+        send = _sender(model, url, _key(api_key, url), timeout)
+        self._endpoint = _Endpoint(send, _request_fields(request), concurrency, max_retries)
 
     def _answer(self, question: Question, cases: Sequence[Case]) -> Answers:
-        texts = [question.text(case) for case in (*cases, *(case.swapped() for case in cases))]
-        pool, stop = ThreadPoolExecutor(self._concurrency, "odpo-judge"), threading.Event()
-        try:
-            outcomes = list(pool.map(lambda text: self._ask(text, question.options, stop), texts))
-        finally:
-            stop.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+        swapped = [case.swapped() for case in cases]
+        texts = [question.text(case) for case in [*cases, *swapped]]
+        outcomes = self._endpoint.ask_all(texts, question.options, repr(self))
         causes = Counter(outcome.cause for outcome in outcomes if isinstance(outcome, _Failure))
         if causes:
-            _warn(f"Some verdicts of {self!r} failed, mostly because {causes.most_common(1)[0][0]}.")
+            commonest, _ = causes.most_common(1)[0]
+            _warn(f"Some verdicts of {self!r} failed, mostly because {commonest}.")
         return Answers([None if isinstance(outcome, _Failure) else outcome for outcome in outcomes])
 
     def __repr__(self) -> str:
@@ -207,30 +303,9 @@ class OpenAIJudge(ModelJudge):
         raise JudgeError("An OpenAIJudge holds a key, so it is never pickled. Make another where you need it.")
 
     def __deepcopy__(self, memo: object = None) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))  # attributes are replaced, never changed in place, so they can be shared
-        return twin
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))  # attributes are replaced, never changed in place, so they can be shared
+        duplicate._endpoint = copy.copy(self._endpoint)
+        return duplicate
 
     __copy__ = __deepcopy__
-
-
-def _check_settings(model: object, concurrency: object, max_retries: object, timeout: object) -> None:
-    if not isinstance(model, str) or not model.strip():
-        raise ConfigError("model is the name that the server knows the model by. For a loaded model, use LLMJudge.")
-    for name, value, least in [("concurrency", concurrency, 1), ("max_retries", max_retries, 0)]:
-        if type(value) is not int or value < least:
-            raise ConfigError(f"{name} must be a whole number of at least {least}; got {value!r}.")
-    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
-        raise ConfigError(f"timeout must be a number of seconds above 0; got {timeout!r}.")
-
-
-def _request_fields(request: Mapping[str, Any] | None) -> dict[str, Any]:
-    try:
-        fields: dict[str, Any] = _FIELDS | json.loads(json.dumps(dict(request or {})))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"request is a dict of JSON values, such as {{'max_tokens': 200}}: {error}") from None
-    if "max_completion_tokens" in fields:
-        fields["max_tokens"] = None
-    if not fields["logprobs"]:
-        fields["top_logprobs"] = None
-    return {name: value for name, value in fields.items() if value is not None}

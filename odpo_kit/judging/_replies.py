@@ -5,52 +5,73 @@
 # %% auto #0
 __all__ = ['find_verdict', 'read_reply']
 
-# %% ../../nbs/judging/replies.ipynb #8862b0a7
+# %% ../../nbs/judging/replies.ipynb #6b5da6a9
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
-# %% ../../nbs/judging/replies.ipynb #f1ace695
+# %% ../../nbs/judging/replies.ipynb #154a2334
+_NOUN = r"(?i:(?:response|option|completion|answer)\W+)"  # as in "Response A"
+_VERDICT_IS = r"(?i:\b(?:answer|verdict|winner|choice)\W*(?::|\bis\b))"
+_CLAUSE_ENDS = r"""[*_"'`)\]]*(?:\s*$|\s*\n|[.!](?:\s|$)|,? (?:because|since|as)\b)"""
+_IS_BETTER = r"\W* (?:is (?:the )?(?:better|best)|wins)\b"
+
+
 def find_verdict(reply: str, options: Sequence[str]) -> re.Match[str] | None:
     """The match whose first group is the label that the reply chose."""
     start = reply.rfind("</think>") + len("</think>") if "</think>" in reply else 0
     if "<think>" in reply[start:]:
         return None
     labels = "|".join(map(re.escape, options))
-    noun = r"(?i:(?:response|option|completion|answer)\W+)"
-    ends = r"""[*_"'`)\]]*(?:\s*$|\s*\n|[.!](?:\s|$)|,? (?:because|since|as)\b)"""
-    declared = rf"(?i:\b(?:answer|verdict|winner|choice)\W*(?::|\bis\b))\W*{noun}?({labels}){ends}"
-    opening = rf"\W*{noun}?({labels})(?:{ends}|\W* (?:is (?:the )?(?:better|best)|wins)\b)"
-    alone = rf"\W*(?i:({labels}))\W*$"
-    last_declared = [*re.compile(declared).finditer(reply, start)][-1:]
-    if last_declared:
-        return last_declared[0]
-    found = re.compile(alone).match(reply, start) or re.compile(opening).match(reply, start)
-    lists_both = found and re.compile(rf"\n\W*{noun}?({labels})\b").search(reply, found.end(1))
-    return None if lists_both else found
+    label = rf"\W*{_NOUN}?({labels})"
 
-# %% ../../nbs/judging/replies.ipynb #08649fd4
-def _masses(token: Mapping[str, Any], options: Sequence[str]) -> list[float]:
-    others = token.get("top_logprobs") or []
-    return [sum(math.exp(o["logprob"]) for o in others if o["token"].strip(" \n*(▁Ġ") == option) for option in options]
+    declared = list(re.compile(rf"{_VERDICT_IS}{label}{_CLAUSE_ENDS}").finditer(reply, start))
+    if declared:
+        return declared[-1]
+
+    alone = re.compile(rf"\W*(?i:({labels}))\W*$")
+    opening = re.compile(rf"{label}(?:{_CLAUSE_ENDS}|{_IS_BETTER})")
+    found = alone.match(reply, start) or opening.match(reply, start)
+    if found and re.compile(rf"\n{label}\b").search(reply, found.end(1)):
+        return None  # a list with a line for each option
+    return found
+
+# %% ../../nbs/judging/replies.ipynb #bd985f92
+def _option_probability(token: Mapping[str, Any], option: str) -> float:
+    """The probability of all spellings of `option` among a token's alternatives."""
+    alternatives = token.get("top_logprobs") or []
+    spellings = [other for other in alternatives if other["token"].strip(" \n*(▁Ġ") == option]
+    return sum(math.exp(spelling["logprob"]) for spelling in spellings)
+
+
+def _token_at(tokens: Sequence[Mapping[str, Any]], offset: int) -> Mapping[str, Any]:
+    """The token that holds this character of the reply."""
+    ends = list(accumulate(len(token["token"]) for token in tokens))
+    return tokens[bisect_right(ends, offset)]
 
 
 def _from_logprobs(tokens: Sequence[Mapping[str, Any]], options: Sequence[str]) -> float | None:
-    found, end = find_verdict("".join(token["token"] for token in tokens), options), 0
-    for token in tokens:
-        end += len(token["token"])
-        if not found or end > found.start(1):
-            first, second = _masses(token, options)
-            usable = first + second > 0 if found else min(first, second) > 0 and first + second > 0.5
-            return first / (first + second) if usable else None
-    return None
+    if not tokens:
+        return None
+    found = find_verdict("".join(token["token"] for token in tokens), options)
+    token = _token_at(tokens, found.start(1)) if found else tokens[0]
+    first = _option_probability(token, options[0])
+    second = _option_probability(token, options[1])
+    total = first + second
+    usable = total > 0 if found else (min(first, second) > 0 and total > 0.5)
+    return first / total if usable else None
 
 
 def read_reply(choice: Mapping[str, Any], options: Sequence[str]) -> float | None:
     """The probability of the first option, from one choice of a chat completion; None if it holds no verdict."""
-    soft = _from_logprobs((choice.get("logprobs") or {}).get("content") or [], options)
-    if soft is not None and not math.isnan(soft):
-        return soft
+    logprobs = choice.get("logprobs") or {}
+    probability = _from_logprobs(logprobs.get("content") or [], options)
+    if probability is not None and not math.isnan(probability):
+        return probability
     found = find_verdict(choice["message"].get("content") or "", options)
-    return float(found[1].casefold() == options[0].casefold()) if found else None
+    if found is None:
+        return None
+    return float(found[1].casefold() == options[0].casefold())
