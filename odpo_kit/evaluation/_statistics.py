@@ -23,12 +23,13 @@ def interval(wins: Sequence[float]) -> tuple[float, float]:
     half = _Z * np.sqrt(variance / count)
     return max(0.0, float(centre - half)), min(1.0, float(centre + half))
 
-# %% ../../nbs/evaluation/statistics.ipynb #41c1d3e2
+# %% ../../nbs/evaluation/statistics.ipynb #609f1cd8
 _SLOPE_PENALTY = 0.1  # times half the squared slope, against the summed log-likelihood
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(logits / 2)) / 2  # this form cannot overflow
+    probabilities: np.ndarray = (1 + np.tanh(logits / 2)) / 2  # this form cannot overflow
+    return probabilities
 
 
 def _logistic_fit(inputs: np.ndarray, outcomes: np.ndarray) -> np.ndarray:

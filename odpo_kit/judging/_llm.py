@@ -127,11 +127,11 @@ def _fit(encoder: _QuestionEncoder, question: Question, case: Case, room: float)
             high = middle
     return best
 
-# %% ../../nbs/judging/llm.ipynb #011db076
+# %% ../../nbs/judging/llm.ipynb #de02c6aa
 def _option_logps(model: Model, questions: Sequence[_Fitted], options: Sequence[list[int]]) -> torch.Tensor:
     """Each label's log-prob, of shape (2 × cases, 2): every case as it is, and then every case swapped."""
-    prompts = []
-    completions = []
+    prompts: list[list[int]] = []
+    completions: list[list[int]] = []
     for question in questions:
         for ids in (question.forward, question.backward):
             prompts += [ids, ids]

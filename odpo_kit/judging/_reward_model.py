@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Encoding', 'RewardModel']
 
-# %% ../../nbs/judging/reward_model.ipynb #60e2a327
+# %% ../../nbs/judging/reward_model.ipynb #e6b51f61
 import copy
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -120,7 +120,20 @@ def _batches_by_length(lengths: Sequence[int]) -> Iterator[list[int]]:
         yield remaining[:size]
         remaining = remaining[size:]
 
-# %% ../../nbs/judging/reward_model.ipynb #e4fe72f7
+# %% ../../nbs/judging/reward_model.ipynb #78d27b20
+def _classifier(source: Source) -> Model:
+    """The sequence classifier that `source` names, or is."""
+    if not isinstance(source, Module):
+        name = source_name(source)
+        with loading("a reward model", name):
+            return load_whole(AutoModelForSequenceClassification, name, "a sequence classifier")
+    model = cast(Model, source)
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    if generates or not hasattr(model, "config"):
+        raise ModelError(f"{type(model).__name__} gives no score. Load it with AutoModelForSequenceClassification.")
+    return model
+
+# %% ../../nbs/judging/reward_model.ipynb #30ab01ec
 class RewardModel:
     """A sequence classifier as a reward: its single logit, or the log-odds of `label`.
 
@@ -141,12 +154,7 @@ class RewardModel:
     def __init__(self, model: Source, tokenizer: Tokenizer | None = None, label: str | int | None = None) -> None:
         self._name = None if isinstance(model, Module) else source_name(model)
         self._source = os.path.abspath(self._name) if self._name and os.path.isdir(self._name) else self._name
-        self._model: Model = model
-        if self._name is not None:
-            with loading("a reward model", self._name):
-                self._model = load_whole(AutoModelForSequenceClassification, self._name, "a sequence classifier")
-        elif not hasattr(model, "config") or (hasattr(model, "can_generate") and self._model.can_generate()):
-            raise ModelError(f"{type(model).__name__} gives no score. Load it with AutoModelForSequenceClassification.")
+        self._model = _classifier(model)
         self._label = label
         self._label_index = _label_index(self._model, label)
         self._tokenizer = copy.deepcopy(load_tokenizer(model, tokenizer))
