@@ -5,30 +5,33 @@
 # %% auto #0
 __all__ = ['plain_name', 'read_table']
 
-# %% ../../nbs/data/delimited.ipynb #bbf86bf0
+# %% ../../nbs/data/delimited.ipynb #4d9f7d01
 import ast
 import csv
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 from ._lines import File
 from ._rows import MAX_ROW_SIZE, Row, columns_found, too_large
 from ..errors import DataError, _warn
 
-# %% ../../nbs/data/delimited.ipynb #0937bcac
+# %% ../../nbs/data/delimited.ipynb #742f9acb
 _NO_SEPARATOR = "\0"
 _LOOK_AHEAD = 50
 
 
 def plain_name(name: object) -> str:
+    """A column's name as it is matched: without case or outer spaces."""
     return str(name).strip().casefold()
 
 
 @dataclass(frozen=True)
 class _Header:
+    """A line read as a header: its index among the lines, a separator, and the cells that this gives."""
+
     index: int
     separator: str
     cells: list[str]
@@ -42,36 +45,62 @@ class _Header:
     def names(self) -> list[str]:
         return [cell.strip().strip('"').strip() for cell in self.cells]
 
+    @property
+    def named(self) -> int:
+        """How many of its columns have a name."""
+        return sum(1 for name in self.names if name)
+
 
 def _readings(index: int, line: str) -> list[_Header]:
-    found = [_Header(index, separator, next(csv.reader([line], delimiter=separator))) for separator in "\t,;|"]
-    several = sorted((header for header in found if len(header.cells) > 1), key=lambda header: -len(header.cells))
-    return several or [_Header(index, _NO_SEPARATOR, found[0].cells)]
+    """The line split by each separator that it holds, most cells first."""
+    readings = []
+    for separator in "\t,;|":
+        cells = next(csv.reader([line], delimiter=separator))
+        readings.append(_Header(index, separator, cells))
+    split = [reading for reading in readings if len(reading.cells) > 1]
+    if not split:
+        return [_Header(index, _NO_SEPARATOR, readings[0].cells)]
+    return sorted(split, key=lambda reading: -len(reading.cells))
+
+
+def _naming_a_column(readings: list[_Header], wanted: Collection[str]) -> _Header | None:
+    for reading in readings:
+        if any(plain_name(name) in wanted for name in reading.names):
+            return reading
+    return None
 
 
 def _find_header(top: list[str], wanted: Collection[str], name: str) -> _Header:
-    filled = [_readings(index, line) for index, line in enumerate(top) if line.strip(" \t,;|\r\n")]
-    fits = [[one for one in readings if any(plain_name(n) in wanted for n in one.names)] for readings in filled]
-    for here, below in zip(fits, [*fits[1:], []], strict=False):
-        if here:  # a title may be the column's name too, right above the real header
-            is_title = below and sum(map(bool, here[0].names)) == 1 < sum(map(bool, below[0].names))
-            return below[0] if is_title else here[0]
-    if not filled:
+    """The header among the `top` lines of a file."""
+    lines = [_readings(index, line) for index, line in enumerate(top) if line.strip(" \t,;|\r\n")]
+    if not lines:
         raise DataError(f"{name} is empty.")
-    widths = [len(readings[0].cells) for readings in filled]
-    likely = filled[widths.index(max(widths, key=widths.count))][0]
+    headers = [_naming_a_column(readings, wanted) for readings in lines]
+    for header, below in pairwise([*headers, None]):
+        if header is None:
+            continue
+        # A title may be the column's name too, right above the real header.
+        if below is not None and header.named == 1 and below.named > 1:
+            return below
+        return header
+    widths = [len(readings[0].cells) for readings in lines]
+    usual_width = max(widths, key=widths.count)
+    likely = lines[widths.index(usual_width)][0]
     raise DataError(
         f"{name}, line {likely.index + 1}: no header names a {next(iter(wanted))!r} column. "
         f"{columns_found(likely.names)} Add a header or rename a column; load_prompts also takes column=."
     )
 
-# %% ../../nbs/data/delimited.ipynb #25624de3
+# %% ../../nbs/data/delimited.ipynb #d452a3a9
 class _StrayQuote(DataError):
-    pass
+    """A cell goes on after its closing quote, which may mean that the file quotes nothing."""
 
 
 def _records(lines: Iterable[str], header: _Header, name: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    start, size = header.index + 2, 0
+    """The cells of each record below the header, with the number of its first line."""
+    first_line = header.index + 2
+    start = first_line
+    size = 0
 
     def measured() -> Iterator[str]:
         nonlocal size
@@ -88,17 +117,20 @@ def _records(lines: Iterable[str], header: _Header, name: str, quoted: bool) -> 
     try:
         for cells in reader:
             yield start, cells
-            start, size = header.index + 2 + reader.line_num, 0
+            start = first_line + reader.line_num
+            size = 0
     except csv.Error as error:
         unclosed = "end of data" in str(error)
         cause = "a quote is opened and never closed" if unclosed else "a cell goes on after its closing quote"
-        raise (DataError if unclosed else _StrayQuote)(
+        error_type = DataError if unclosed else _StrayQuote
+        raise error_type(
             f'{name}, line {start}: {cause}. Put the whole cell in quotes, and write each quote inside it as "". '
             f"{columns_found(header.names)}"
         ) from None
 
-# %% ../../nbs/data/delimited.ipynb #9794ade4
+# %% ../../nbs/data/delimited.ipynb #2de9f44a
 def _rows(records: Iterable[tuple[int, list[str]]], header: _Header, name: str) -> Iterator[tuple[int, Row]]:
+    """Records as rows, under the header's names."""
     names = [given or f"column_{n}" for n, given in enumerate(header.names, 1)]
     unnamed = [made for made, given in zip(names, header.names, strict=True) if not given]
     needed = max(n for n, given in enumerate(header.names, 1) if given)
@@ -120,12 +152,43 @@ def _rows(records: Iterable[tuple[int, list[str]]], header: _Header, name: str) 
                 row.pop(column, None)
         yield line, row
 
-# %% ../../nbs/data/delimited.ipynb #8753d4b6
+# %% ../../nbs/data/delimited.ipynb #1bdd95fc
+_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_IDS = re.compile(r"\[[-\d,\s]*\]$")
+_ID_COLUMN = re.compile(r"(prompt|chosen|rejected)_(input_ids|ids|labels|attention_mask)$")
+
+
+def _literal(cell: str) -> object:
+    """The value that a cell spells, in JSON or in Python."""
+    try:
+        return json.loads(cell)
+    except ValueError:
+        return ast.literal_eval(cell)
+
+
+def _restore_lists(rows: list[Row], column: str) -> None:
+    """Turn the column's cells back into lists, if they are all printed lists."""
+    pattern = _IDS if _ID_COLUMN.match(plain_name(column)) else _CHAT
+    if not any(row.get(column) for row in rows):
+        return
+    if not all(pattern.match(row[column]) for row in rows if row.get(column)):
+        return
+    try:
+        values = [_literal(row[column]) if row.get(column) else None for row in rows]
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        _warn(f"The cells of {column!r} look like lists, but not all can be read as lists, so they are kept as text.")
+        return
+    for row, value in zip(rows, values, strict=True):
+        row[column] = value
+
+# %% ../../nbs/data/delimited.ipynb #f2693ab5
 def _table(file: File, wanted: Collection[str], quoted: bool) -> list[tuple[int, Row]]:
+    """The rows of a file. `quoted` says whether quotes enclose cells or are text."""
     lines = file.lines()
     top = list(islice(lines, _LOOK_AHEAD))
     header = _find_header(top, wanted, file.name)
-    ending = top[header.index][len(top[header.index].rstrip("\r\n")) :]
+    header_line = top[header.index]
+    ending = header_line.removeprefix(header_line.rstrip("\r\n"))
     body: Iterable[str] = chain(top[header.index + 1 :], lines)
     if ending.startswith("\r"):
         body = (line[: -len(ending)] + "\n" if line.endswith(ending) else line for line in body)
@@ -141,8 +204,11 @@ def _table(file: File, wanted: Collection[str], quoted: bool) -> list[tuple[int,
 
 
 def _is_total(cells: list[str]) -> bool:
+    """Is this a label such as "Total", followed by numbers?"""
+    if not re.fullmatch(r"(grand )?total:?", plain_name(cells[0])):
+        return False
     sums = "".join(cells[1:])
-    return bool(sums and re.fullmatch(r"(grand )?total:?", plain_name(cells[0])) and not re.search("[A-Za-z]", sums))
+    return bool(sums) and not re.search("[A-Za-z]", sums)
 
 
 def read_table(file: File, wanted: Collection[str]) -> list[tuple[int, Row]]:
@@ -156,28 +222,3 @@ def read_table(file: File, wanted: Collection[str]) -> list[tuple[int, Row]]:
     for column in list(rows[0][1] if rows else []):
         _restore_lists([row for _, row in rows], column)
     return rows
-
-# %% ../../nbs/data/delimited.ipynb #448a66f1
-_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
-_IDS = re.compile(r"\[[-\d,\s]*\]$")
-_ID_COLUMN = re.compile(r"(prompt|chosen|rejected)_(input_ids|ids|labels|attention_mask)$")
-
-
-def _restore_lists(rows: list[Row], column: str) -> None:
-    pattern = _IDS if _ID_COLUMN.match(plain_name(column)) else _CHAT
-    if not all(pattern.match(row[column]) for row in rows if row.get(column)) or not any(r.get(column) for r in rows):
-        return
-    try:
-        values = [_literal(row[column]) if row.get(column) else None for row in rows]
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        _warn(f"The cells of {column!r} look like lists, but not all can be read as lists, so they are kept as text.")
-        return
-    for row, value in zip(rows, values, strict=True):
-        row[column] = value
-
-
-def _literal(cell: str) -> object:
-    try:
-        return json.loads(cell)
-    except ValueError:
-        return ast.literal_eval(cell)

@@ -17,7 +17,7 @@ from ..errors import ConfigError, DataError
 from ..records._samples import Prompt
 from ..records._text import Messages, as_text
 
-# %% ../../nbs/data/encoding.ipynb #b7d317f6
+# %% ../../nbs/data/encoding.ipynb #a64e13d9
 @dataclass(frozen=True)
 class TextEncoder:
     """A tokenizer, with what it needs to know of the model."""
@@ -25,26 +25,26 @@ class TextEncoder:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     context: int | None = None
-    is_encoder_decoder: bool = False  # an encoder-decoder, whose prompt and completion are separate sequences
+    is_encoder_decoder: bool = False  # if so, prompt and completion are separate sequences
 
     def encode(self, text: str, special: bool = False) -> list[int]:
+        """The ids of `text`. `special` adds the tokenizer's own special tokens."""
         return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, with nothing left out or tidied."""
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def render(self, chat: Messages, config: Config, **options: bool) -> str:
+        """A chat as its template writes it."""
         if not self.tokenizer.chat_template:
             raise DataError(
                 "The prompts are chats, but the tokenizer has no chat template. "
                 "Use an instruct model, set tokenizer.chat_template, or give the prompts as strings."
             )
+        template_options = {**(config.chat_template_kwargs or {}), **options}
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    chat, tokenize=False, **{**(config.chat_template_kwargs or {}), **options}
-                )
-            )
+            return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **template_options))
         except Exception as error:
             raise DataError(f"The model's chat template refuses {as_text(chat)[:80]!r}: {error}") from error
 
@@ -54,9 +54,12 @@ class TextEncoder:
         return self.render(chat, config, **{mode: True})
 
     def prompt_ids(self, content: str | Messages, config: Config) -> list[int]:
+        """The ids of a whole prompt, with the special tokens that the model expects."""
         if not isinstance(content, str) and (self.tokenizer.chat_template or not self.is_encoder_decoder):
             return self.encode(self.render_prompt(content, config))
-        text, bos, eos = as_text(content), self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        text = as_text(content)
+        bos = self.tokenizer.bos_token_id
+        eos = self.tokenizer.eos_token_id
         ids = self.encode(text, special=True)
         if not self.is_encoder_decoder and ids[-1:] == [eos] and not text.endswith(self.tokenizer.eos_token):
             ids = ids[:-1]
@@ -68,13 +71,16 @@ class TextEncoder:
         """At most `room` ids. The special token that opens or closes the sequence stays."""
         if len(ids) <= room:
             return ids
-        opens = int(room > 1 and ids[0] == self.tokenizer.bos_token_id)
-        closes = int(room > 1 and self.is_encoder_decoder and ids[-1] in self.stop_ids)
-        head = room - closes if mode == "keep_start" else opens
-        return ids[:head] + ids[len(ids) - (room - head) :]
+        keeps_bos = room > 1 and ids[0] == self.tokenizer.bos_token_id
+        keeps_stop = room > 1 and self.is_encoder_decoder and ids[-1] in self.stop_ids
+        if mode == "keep_start":
+            return ids[: room - 1] + ids[-1:] if keeps_stop else ids[:room]
+        start = len(ids) - room
+        return ids[:1] + ids[start + 1 :] if keeps_bos else ids[start:]
 
-# %% ../../nbs/data/encoding.ipynb #0ef4d850
+# %% ../../nbs/data/encoding.ipynb #29ba612b
 def prompt_room(encoder: TextEncoder, config: Config) -> int:
+    """How many tokens a prompt to sample from may have."""
     limits = {"max_length": (config.max_length, "raise max_length")}
     if encoder.context:
         limits["the model's context"] = encoder.context, "lower max_new_tokens"
@@ -88,7 +94,9 @@ def prompt_room(encoder: TextEncoder, config: Config) -> int:
 
 
 def checked_ids(encoder: TextEncoder, content: str | Messages, config: Config, index: int) -> list[int]:
-    if not (ids := encoder.prompt_ids(content, config)):
+    """The ids of the prompt in row `index`, of which there must be at least one."""
+    ids = encoder.prompt_ids(content, config)
+    if not ids:
         raise DataError(
             f"The prompt of row {index} is empty, and the tokenizer has no BOS token to start from. Remove that row."
         )
@@ -96,41 +104,54 @@ def checked_ids(encoder: TextEncoder, content: str | Messages, config: Config, i
 
 
 def encode_prompts(
-    encoder: TextEncoder, rows: Sequence[tuple[int, Row]], places: Sequence[str], config: Config
+    encoder: TextEncoder, rows: Sequence[tuple[int, Row]], seed_keys: Sequence[str], config: Config
 ) -> tuple[list[Prompt], str | None]:
     """The prompts, and a sentence about those that were cut, if any were."""
-    room, prompts, cut = prompt_room(encoder, config), [], []
-    for (index, row), place in zip(rows, places, strict=True):
+    room = prompt_room(encoder, config)
+    prompts = []
+    notice = None
+    for (index, row), seed_key in zip(rows, seed_keys, strict=True):
         ids = checked_ids(encoder, row["prompt"], config, index)
-        if len(ids) > room:
-            cut.append(f"row {index} has {len(ids)}")
+        if len(ids) > room and notice is None:
+            notice = (
+                f"Prompts are cut to {room} tokens ({config.truncation_mode}); row {index} has {len(ids)}. "
+                "Raise max_length or max_prompt_length, or lower max_new_tokens, to keep more."
+            )
         columns = {name: value for name, value in row.items() if name != "prompt"}
-        prompts.append(Prompt(row["prompt"], encoder.cut(ids, room, config.truncation_mode), columns, place))
-    cure = "Raise max_length or max_prompt_length, or lower max_new_tokens, to keep more."
-    return prompts, f"Prompts are cut to {room} tokens ({config.truncation_mode}); {cut[0]}. {cure}" if cut else None
+        prompts.append(Prompt(row["prompt"], encoder.cut(ids, room, config.truncation_mode), columns, seed_key))
+    return prompts, notice
 
-# %% ../../nbs/data/encoding.ipynb #5fcff398
-def _lead(encoder: TextEncoder, prompt: Prompt) -> list[int]:
+# %% ../../nbs/data/encoding.ipynb #e6fc7f95
+def _prompt_tail(encoder: TextEncoder, prompt: Prompt) -> list[int]:
+    """The last ids of a prompt that the completion continues as plain text."""
     return prompt.ids[-4:] if isinstance(prompt.content, str) and not encoder.is_encoder_decoder else []
 
 
 def _after(encoder: TextEncoder, before: Sequence[int], ids: Sequence[int]) -> str:
-    start, both = encoder.decode(before), encoder.decode([*before, *ids])
+    """The text that `ids` add when they follow `before`."""
+    start = encoder.decode(before)
+    both = encoder.decode([*before, *ids])
     return both[len(start) :] if both.startswith(start) else encoder.decode(ids)
 
 
 def completion_text(encoder: TextEncoder, prompt: Prompt, ids: Sequence[int]) -> str:
+    """A completion as a judge sees it."""
     hidden = encoder.stop_ids | {encoder.tokenizer.pad_token_id}
-    return _after(encoder, _lead(encoder, prompt), [token for token in ids if token not in hidden])
+    return _after(encoder, _prompt_tail(encoder, prompt), [token for token in ids if token not in hidden])
 
 
 def pieces(encoder: TextEncoder, prompt: Prompt, ids: Sequence[int]) -> list[str]:
-    before, found, start = _lead(encoder, prompt), [], 0
+    """The text of each token of a completion."""
+    before = _prompt_tail(encoder, prompt)
+    found = []
+    start = 0
     for end in range(1, len(ids) + 1):
         piece = _after(encoder, before, ids[start:end])
-        if piece.endswith("\ufffd") and end - start < 4 and end < len(ids):
+        inside_character = piece.endswith("\ufffd") and end - start < 4  # a character has at most 4 bytes
+        if inside_character and end < len(ids):
             found.append("")
         else:
             found.append(piece)
-            before, start = list(ids[start:end]), end
+            before = list(ids[start:end])
+            start = end
     return found

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['MAX_ROWS_AT_ONCE', 'open_rows', 'Feed', 'all_rows', 'typed_rows']
 
-# %% ../../nbs/data/feed.ipynb #4ee0dc61
+# %% ../../nbs/data/feed.ipynb #861219ce
 import copy
 import hashlib
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,17 +22,17 @@ from ._rows import Row, is_missing, pair_row, prompt_row
 from ..errors import DataError
 from ..records._samples import BatchSpan, Position
 
-# %% ../../nbs/data/feed.ipynb #7a7a463e
+# %% ../../nbs/data/feed.ipynb #1fbece5e
 def open_rows(source: Any, pairs: bool) -> Any:
+    """`source` as something that can be read more than once, in the same order."""
     if isinstance(source, str | os.PathLike):
         return (load_pairs if pairs else load_prompts)(source)
     if isinstance(source, pd.DataFrame):
         return source.copy(deep=False)
     if isinstance(source, Mapping):
         return _columns(source)
-    if isinstance(source, Iterator | set | frozenset | bytes) or not (
-        isinstance(source, Iterable) or _is_sized(source)
-    ):
+    readable = isinstance(source, Iterable) or _is_sized(source)
+    if not readable or isinstance(source, Iterator | set | frozenset | bytes):
         raise DataError(
             f"A {type(source).__name__} cannot be read twice in the same order. Give a list, a DataFrame, a Dataset, "
             "a file's path, or for a stream IterableDataset.from_generator(function)."
@@ -40,11 +41,13 @@ def open_rows(source: Any, pairs: bool) -> Any:
 
 
 def _is_sized(source: object) -> bool:
+    """Does it have a length and indices? A stream may define both and support neither."""
     streams = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
     return hasattr(source, "__len__") and hasattr(source, "__getitem__") and not streams
 
 
 def _columns(source: Mapping[str, Any]) -> pd.DataFrame:
+    """A dict of columns as a frame."""
     lengths = {len(column) if isinstance(column, list | tuple) else None for column in source.values()}
     if len(lengths) != 1 or None in lengths or not source.keys() & {"prompt", "chosen", "chosen_input_ids"}:
         raise DataError(
@@ -55,33 +58,45 @@ def _columns(source: Mapping[str, Any]) -> pd.DataFrame:
 
 
 def _take(source: Any, indices: Sequence[int]) -> list[object]:
+    """The rows at `indices`, fetched together where the source allows it."""
     if isinstance(source, pd.DataFrame):
         return list(source.iloc[list(indices)].to_dict("records"))
     if hasattr(source, "__getitems__"):
         return list(source.__getitems__(list(indices)))
     return [source[index] for index in indices]
 
-
+# %% ../../nbs/data/feed.ipynb #65b8331a
 def _digest(rows: Iterable[Row], length: int | None = None) -> str:
-    filled = [{str(name): value for name, value in row.items() if not is_missing(value)} for row in rows]
+    """A hash of rows. Checkpoints store it, so its value must never change."""
+    filled = []
+    for row in rows:
+        filled.append({str(name): value for name, value in row.items() if not is_missing(value)})
     text = json.dumps([length, filled], sort_keys=True, default=lambda value: type(value).__name__, skipkeys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-# %% ../../nbs/data/feed.ipynb #0823dd30
+# %% ../../nbs/data/feed.ipynb #203bd626
 _EMPTY = "The dataset is empty. Give it at least one row."
+_PROBED_ROWS = 2048
 
 
 class _Table:
+    """Reads a dataset that has a length. Owns the shuffled order of the epoch last read."""
+
     def __init__(self, source: Any, shape: Callable[[object, str], Row], seed: int | None) -> None:
-        self._source, self._shape, self._seed, self._order = source, shape, seed, (-1, np.arange(0))
+        self._source = source
+        self._shape = shape
+        self._seed = seed
+        self._order: tuple[int, np.ndarray] | None = None  # an epoch, and its indices
         self.length: int = len(source)
         if not self.length:
             raise DataError(_EMPTY)
-        self.probed = self._rows(range(0, self.length, -(-self.length // 2048)))
+        stride = math.ceil(self.length / _PROBED_ROWS)
+        self.probed = self._rows(range(0, self.length, stride))
 
-    def apart(self, seed: int | None) -> "_Table":
+    def reseeded(self, seed: int | None) -> "_Table":
         other = copy.copy(self)
-        other._seed, other._order = seed, (-1, np.arange(0))
+        other._seed = seed
+        other._order = None
         return other
 
     def _rows(self, indices: Sequence[int]) -> list[tuple[int, Row]]:
@@ -89,32 +104,42 @@ class _Table:
         return [(index, self._shape(row, f"row {index}")) for index, row in zip(indices, raw, strict=True)]
 
     def read(self, start: Position, count: int) -> list[tuple[int, Row]]:
+        """Up to `count` rows of one epoch, with their indices."""
+        wanted = slice(start.rows, start.rows + count)
         if self._seed is None:
-            return self._rows(range(self.length)[start.rows : start.rows + count])
-        if self._order[0] != start.epoch:  # RandomState, because NumPy promises never to change its stream
-            shuffler = np.random.RandomState([*divmod(self._seed % 2**64, 2**32), start.epoch])
-            self._order = start.epoch, shuffler.permutation(self.length)
-        return self._rows(self._order[1][start.rows : start.rows + count].tolist())
+            return self._rows(range(self.length)[wanted])
+        if self._order is None or self._order[0] != start.epoch:
+            high, low = divmod(self._seed % 2**64, 2**32)
+            shuffler = np.random.RandomState([high, low, start.epoch])  # NumPy promises never to change its stream
+            self._order = (start.epoch, shuffler.permutation(self.length))
+        _, indices = self._order
+        return self._rows(indices[wanted].tolist())
 
-# %% ../../nbs/data/feed.ipynb #33250d0b
+# %% ../../nbs/data/feed.ipynb #0c980a48
 class _Stream:
+    """Reads a dataset that can only be iterated. Owns the iterator and the rows last read."""
+
     length = None
 
     def __init__(self, source: Iterable[object], shape: Callable[[object, str], Row]) -> None:
-        self._source, self._shape = source, shape
+        self._source = source
+        self._shape = shape
         self._ends: dict[int, int] = {}  # the length of each epoch whose end was met
         self._reader: Iterator[object] | None = None
         self._held: dict[int, object] = {}
         self._next = Position()
         self.probed = self.read(Position(), 1)
 
-    def apart(self, seed: int | None) -> "_Stream":
+    def reseeded(self, seed: int | None) -> "_Stream":
         return _Stream(self._source, self._shape)
 
     def _read_to(self, start: Position, count: int) -> None:
+        """Hold `count` rows from `start`, and the one before them."""
         behind = start.rows < self._next.rows and start.rows not in self._held
         if self._reader is None or start.epoch != self._next.epoch or behind:
-            self._reader, self._held, self._next = iter(self._source), {}, Position(start.epoch, 0)
+            self._reader = iter(self._source)
+            self._held = {}
+            self._next = Position(start.epoch, 0)
         self._held = {index: row for index, row in self._held.items() if index >= start.rows - 1}
         while self._next.rows < start.rows + count:
             try:
@@ -127,7 +152,8 @@ class _Stream:
             self._next = Position(start.epoch, self._next.rows + 1)
 
     def read(self, start: Position, count: int) -> list[tuple[int, Row]]:
-        if start.rows < self._ends.get(start.epoch, start.rows + 1):
+        """Up to `count` rows of one epoch, with their indices."""
+        if start.rows < self._ends.get(start.epoch, math.inf):
             try:
                 self._read_to(start, count)
             except BaseException:
@@ -135,29 +161,33 @@ class _Stream:
                 raise
         if self._ends.get(start.epoch) == 0:
             raise DataError(_EMPTY if start.epoch == 0 else "The stream gave no rows when it was read again.")
-        indices = range(start.rows, min(start.rows + count, self._ends.get(start.epoch, start.rows + count)))
-        return [(index, self._shape(self._held[index], f"row {index}")) for index in indices]
+        stop = start.rows + count
+        stop = min(stop, self._ends.get(start.epoch, stop))
+        return [(index, self._shape(self._held[index], f"row {index}")) for index in range(start.rows, stop)]
 
-# %% ../../nbs/data/feed.ipynb #21dad58d
+# %% ../../nbs/data/feed.ipynb #3890bb90
 class Feed:
-    """Rows of prompts or of pairs, shuffled by `seed` unless it is None."""
+    """Owns a dataset of prompts or of pairs and its fingerprint. Rows are shuffled by `seed` unless it is None."""
 
     def __init__(self, source: object, *, pairs: bool, seed: int | None = None) -> None:
-        self.source, shape = open_rows(source, pairs), pair_row if pairs else prompt_row
+        shape = pair_row if pairs else prompt_row
+        self.source = open_rows(source, pairs)
         self.path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self._rows: _Table | _Stream = (
             _Table(self.source, shape, seed) if _is_sized(self.source) else _Stream(self.source, shape)
         )
-        self.length, self.probed = self._rows.length, self._rows.probed
+        self.length = self._rows.length
+        self.probed = self._rows.probed
         self.fingerprint = _digest((row for _, row in self.probed), self.length)
 
     def reseeded(self, seed: int | None) -> "Feed":
         """A feed of the same rows that shares no reading state with this one."""
         other = copy.copy(self)
-        other._rows = self._rows.apart(seed)
+        other._rows = self._rows.reseeded(seed)
         return other
 
     def settle(self, position: Position) -> Position:
+        """`position`, or the start of the next epoch if a stream ends there."""
         ended = self.length is None and position.rows > 0 and not self._rows.read(position, 1)
         return Position(position.epoch + 1, 0) if ended else position
 
@@ -174,17 +204,20 @@ class Feed:
         return position.epoch + (position.rows / self.length if self.length else 0.0)
 
     def last_row_hash(self, position: Position) -> str:
-        """A hash of the row just before `position`, to tell whether a replay has led to the same place."""
+        """A hash of the row just before `position`, to tell whether a replay has reached the same row."""
         before = self._rows.read(Position(position.epoch, position.rows - 1), 1) if position.rows else []
         return _digest(row for _, row in before)
 
-# %% ../../nbs/data/feed.ipynb #b1293385
+# %% ../../nbs/data/feed.ipynb #590e20e2
 MAX_ROWS_AT_ONCE = 100_000
 
 
 def all_rows(source: object, *, pairs: bool = False) -> list[tuple[int, Row]]:
+    """Every row of a small dataset, in order and with its index."""
     feed = Feed(source, pairs=pairs)
-    rows = [] if (feed.length or 0) > MAX_ROWS_AT_ONCE else feed.batch(Position(), MAX_ROWS_AT_ONCE + 1)[0]
+    rows: list[tuple[int, Row]] = []
+    if feed.length is None or feed.length <= MAX_ROWS_AT_ONCE:
+        rows, _ = feed.batch(Position(), MAX_ROWS_AT_ONCE + 1)
     if not 0 < len(rows) <= MAX_ROWS_AT_ONCE:
         raise DataError(
             f"This takes at most {MAX_ROWS_AT_ONCE:,} rows at once. Give a part, such as dataset.take(500)."
@@ -192,14 +225,15 @@ def all_rows(source: object, *, pairs: bool = False) -> list[tuple[int, Row]]:
     return rows
 
 
+def _is_one_prompt(value: object) -> bool:
+    """Is this a single string, row or chat?"""
+    if isinstance(value, Mapping):
+        return isinstance(value.get("prompt"), str)
+    if isinstance(value, list) and value:
+        return all(isinstance(item, Mapping) and "role" in item and "prompt" not in item for item in value)
+    return isinstance(value, str)
+
+
 def typed_rows(prompts: object) -> list[tuple[int, Row]]:
     """Prompts as a person types them: here one string, row or chat stands for a list of one."""
-    chat = (
-        isinstance(prompts, list)
-        and prompts
-        and all(isinstance(m, Mapping) and "role" in m and "prompt" not in m for m in prompts)
-    )
-    single = (
-        isinstance(prompts, str) or chat or (isinstance(prompts, Mapping) and isinstance(prompts.get("prompt"), str))
-    )
-    return all_rows([prompts] if single else prompts)
+    return all_rows([prompts] if _is_one_prompt(prompts) else prompts)

@@ -23,7 +23,7 @@ from ..errors import DataError, _warn
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
 
-# %% ../../nbs/data/loading.ipynb #5b8e49b0
+# %% ../../nbs/data/loading.ipynb #0da41693
 def _is_text(value: object) -> bool:
     return type(value) is str and value != "" and (value.isascii() or not SURROGATE.search(value))
 
@@ -31,11 +31,18 @@ def _is_text(value: object) -> bool:
 def _is_chat(value: object) -> bool:
     if type(value) is not list or not value:
         return False
-    return all(type(m) is dict and len(m) == 2 and m.get("role") in ROLES and _is_text(m.get("content")) for m in value)
+    for message in value:
+        if type(message) is not dict or len(message) != 2:
+            return False
+        if message.get("role") not in ROLES or not _is_text(message.get("content")):
+            return False
+    return True
 
 
 @dataclass(frozen=True)
 class _Shape:
+    """The columns that a loader asks for, and how a row of the source becomes one of its rows."""
+
     columns: Mapping[str, str]  # the name in the result -> the name in the source
     markers: Sequence[str]  # names, in lower case, of which any row has one
     convert: Callable[[object, str], Row]
@@ -43,9 +50,10 @@ class _Shape:
 
     @cached_property
     def _same_names(self) -> bool:
-        return self.keeps_text and all(ours == theirs for ours, theirs in self.columns.items())
+        return self.keeps_text and all(target == source for target, source in self.columns.items())
 
     def ready(self, row: object) -> bool:
+        """Is `row` plainly in this shape already?"""
         if type(row) is not dict or not self._same_names:
             return False
         if len(self.columns) == 1:
@@ -53,36 +61,53 @@ class _Shape:
         return all(_is_text(row.get(name)) for name in self.columns)
 
     def renames(self, names: Iterable[str], where: str) -> dict[str, str]:
-        listed, found = list(names), dict[str, str]()
-        for ours, theirs in self.columns.items():
-            alike = [theirs] if theirs in listed else [n for n in listed if plain_name(n) == plain_name(theirs)]
-            if len(alike) > 1 or (not alike and theirs != ours):
-                cause = f"{alike} could each be" if alike else "no column is"
-                raise DataError(f"{where}: {cause} {theirs!r}; name one exactly. {columns_found(listed)}")
-            if alike and alike[0] != ours:
-                found |= {alike[0]: ours} | ({ours: f"original_{ours}"} if ours in listed else {})
-        return found
+        """New names for those of the source's columns that need one."""
+        listed = list(names)
+        renames = {}
+        for target, source in self.columns.items():
+            if source in listed:
+                matches = [source]
+            else:
+                matches = [name for name in listed if plain_name(name) == plain_name(source)]
+            if len(matches) > 1 or (not matches and source != target):
+                cause = f"{matches} could each be" if matches else "no column is"
+                raise DataError(f"{where}: {cause} {source!r}; name one exactly. {columns_found(listed)}")
+            if matches and matches[0] != target:
+                renames[matches[0]] = target
+                if target in listed:
+                    renames[target] = f"original_{target}"
+        return renames
 
     def apply(self, row: object, where: str) -> Row:
-        if isinstance(row, Mapping) and (renames := self.renames(row, where)):
-            row = {renames.get(name, name): value for name, value in row.items()}
+        """`row` renamed, checked and converted."""
+        if isinstance(row, Mapping):
+            renames = self.renames(row, where)
+            if renames:
+                row = {renames.get(name, name): value for name, value in row.items()}
         return self.convert(row, where)
 
-# %% ../../nbs/data/loading.ipynb #cc3b8f61
+# %% ../../nbs/data/loading.ipynb #061a6257
+def _empty_as_missing(row: Row, markers: Sequence[str]) -> Row:
+    empty = [name for name, value in row.items() if value == "" and plain_name(name) in markers]
+    return row | dict.fromkeys(empty)
+
+
 def _file_rows(file: File, shape: _Shape) -> list[Any]:
-    rows, placed = [], read_rows(file, shape.markers)
+    """All the rows of a text file, in `shape`."""
+    rows = []
     needs_cell = len(shape.columns) == 1 and file.suffix in (".csv", ".tsv")
-    for place, row in placed:
+    for location, row in read_rows(file, shape.markers):
         if not shape.ready(row):
-            where = f"{file.name}, line {place}" if isinstance(place, int) else f"{file.name}, {place}"
+            where = f"{file.name}, line {location}" if isinstance(location, int) else f"{file.name}, {location}"
             if needs_cell and isinstance(row, dict):
-                row = {k: None if v == "" and plain_name(k) in shape.markers else v for k, v in row.items()}
+                row = _empty_as_missing(row, shape.markers)
             row = shape.apply(row, where)
         rows.append(row)
     return rows
 
 
 def _listed(source: Any) -> Sequence[object]:
+    """The rows of a frame, a dict of columns, an array or a sequence."""
     if isinstance(source, pd.DataFrame):
         if not source.columns.is_unique:
             raise DataError(f"Two columns of the frame have one name; rename one. {columns_found(source.columns)}")
@@ -97,8 +122,9 @@ def _listed(source: Any) -> Sequence[object]:
         "for a stream, use datasets.IterableDataset.from_generator."
     )
 
-# %% ../../nbs/data/loading.ipynb #4e0fe90a
+# %% ../../nbs/data/loading.ipynb #6c059753
 def _shape_dataset(dataset: Any, shape: _Shape, where: Callable[[int], str]) -> Any:
+    """A `Dataset` in `shape`, with every row checked. `where` names a row by its index."""
     from odpo_kit.data._tables import check_sizes, from_rows
 
     renames = shape.renames(dataset.column_names, where(0))
@@ -119,10 +145,11 @@ def _shape_dataset(dataset: Any, shape: _Shape, where: Callable[[int], str]) -> 
 
 
 def _shape_stream(stream: Any, shape: _Shape) -> Any:
+    """A stream whose rows are brought into `shape` as they are read."""
     if stream.column_names:
         renames = shape.renames(stream.column_names, "The stream")
     else:
-        renames = {theirs: ours for ours, theirs in shape.columns.items() if theirs != ours}
+        renames = {source: target for target, source in shape.columns.items() if source != target}
     gone = [name for name in renames if name not in shape.columns]
     return stream.with_format(None).map(partial(_shape_streamed, shape), with_indices=True, remove_columns=gone or None)
 
@@ -130,8 +157,9 @@ def _shape_stream(stream: Any, shape: _Shape) -> Any:
 def _shape_streamed(shape: _Shape, row: Row, index: int) -> Row:
     return shape.apply(row, f"The stream, row {index}")
 
-# %% ../../nbs/data/loading.ipynb #28081ca4
+# %% ../../nbs/data/loading.ipynb #3837be90
 def _load(source: Any, shape: _Shape, name: str | None, split: str | None) -> Any:
+    """A split of any source, as a dataset in `shape`."""
     import datasets
 
     from odpo_kit.data._sources import one_split, open_source, pick_rows
@@ -146,11 +174,14 @@ def _load(source: Any, shape: _Shape, name: str | None, split: str | None) -> An
         return _shape_stream(opened, shape)
     if isinstance(opened, datasets.Dataset):
         rows = list(opened) if opened.format["type"] == "custom" else opened
+    elif named:
+        rows = [row for file in opened for row in _file_rows(file, shape)]
     else:
-        rows = [row for file in opened for row in _file_rows(file, shape)] if named else _listed(opened)
+        rows = _listed(opened)
     picked = pick_rows(split, len(rows))
     if not picked:
-        raise DataError(f"{title} has no rows{f' in {split!r}' if split else ''}. Give at least one.")
+        in_split = f" in {split!r}" if split else ""
+        raise DataError(f"{title} has no rows{in_split}. Give at least one.")
     if isinstance(rows, datasets.Dataset):
         part = rows if len(picked) == len(rows) else rows.select(picked)
         return _shape_dataset(part, shape, lambda index: f"{title}, row {picked[index]}")
@@ -158,8 +189,9 @@ def _load(source: Any, shape: _Shape, name: str | None, split: str | None) -> An
         return from_rows(rows[picked.start : picked.stop])
     return from_rows([shape.apply(rows[index], f"{title}, row {index}") for index in picked])
 
-# %% ../../nbs/data/loading.ipynb #843282c6
+# %% ../../nbs/data/loading.ipynb #99b08849
 def _as_chat(system: str | None, row: object, where: str) -> Row:
+    """A row whose prompt is a chat, opened by `system` unless it has a system message."""
     shaped = prompt_row(row, where)
     prompt = shaped["prompt"]
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -183,18 +215,59 @@ def load_prompts(
     chat: bool = False,
     system: str | None = None,
 ) -> "Dataset | IterableDataset":
-    """A dataset of rows with `prompt`, from a file, a folder, a Hub id, a list, a frame or a dataset.
+    """Load prompts from a file, a folder, the Hub or memory, and check every row.
 
-    Other columns are kept. `name` and `split` pick a configuration and a split; a stream stays a stream.
+    A prompt is a string or a list of messages. Other columns are kept, and reach the judge. In a CSV or TSV file
+    every cell stays a string. A row that cannot be used raises a `DataError` that says where it is.
+
+    Args:
+        source: The path of a `.jsonl`, `.ndjson`, `.json`, `.csv`, `.tsv` or `.txt` file (each may end in `.gz`),
+            a `.parquet` file or a folder; a Hub id; or a list, a dict of columns, a DataFrame, a `Dataset`,
+            a `DatasetDict` or an `IterableDataset`.
+        column: The column that holds the prompts, `prompt` by default. It is renamed `prompt`, and an existing
+            `prompt` becomes `original_prompt`.
+        name: The configuration of a Hub dataset or a folder.
+        split: `train` by default, or the only split. It may be sliced, as in `train[:100]` or `test[-10%:]`.
+        chat: Make each string a user's message, so that the chat template applies.
+        system: A system message to put first in each chat that has none. It implies `chat`.
+
+    Returns:
+        A `datasets.Dataset` of rows with `prompt`. An `IterableDataset` stays one, and its rows are checked as
+        they are read.
+
+    Example:
+        quiz = [{"question": "What is 2 + 2?", "answer": "4"}]
+        dataset = load_prompts(quiz, "question", system="Be brief.")
+        dataset[0]["prompt"]
     """
     _check_texts(column=column, name=name, split=split, system=system)
-    as_chats, column = chat or system is not None, "prompt" if column is None else column
+    if column is None:
+        column = "prompt"
+    as_chats = chat or system is not None
     convert = partial(_as_chat, system) if as_chats else prompt_row
-    return _load(source, _Shape({"prompt": column}, [plain_name(column)], convert, not as_chats), name, split)
+    shape = _Shape({"prompt": column}, [plain_name(column)], convert, keeps_text=not as_chats)
+    return _load(source, shape, name, split)
 
-# %% ../../nbs/data/loading.ipynb #3aa68088
+# %% ../../nbs/data/loading.ipynb #15f2e0a4
 def load_pairs(source: object, *, name: str | None = None, split: str | None = None) -> "Dataset | IterableDataset":
-    """A dataset of rows with `prompt`, `chosen` and `rejected`, from the same sources as `load_prompts`."""
+    """Load preference pairs from a file, a folder, the Hub or memory, and check every row.
+
+    A row has `chosen` and `rejected`, as strings or lists of messages. If it has no `prompt`, their shared start
+    becomes the prompt. Other columns are kept, and a row that holds only token ids passes through.
+
+    Args:
+        source: Anything that `load_prompts` takes: a path, a Hub id, a list, a DataFrame or a dataset.
+        name: The configuration of a Hub dataset or a folder.
+        split: `train` by default, or the only split. It may be sliced, as in `train[:100]` or `test[-10%:]`.
+
+    Returns:
+        A `datasets.Dataset` of rows with `prompt`, `chosen` and `rejected`. An `IterableDataset` stays one, and
+        its rows are checked as they are read.
+
+    Example:
+        pairs = load_pairs([{"chosen": "The plot was gripping.", "rejected": "The plot was thin."}])
+        pairs[0]["prompt"]
+    """
     _check_texts(name=name, split=split)
     columns = {column: column for column in ("prompt", "chosen", "rejected")}
     markers = ["chosen", *(chosen for chosen, _ in ID_COLUMNS)]

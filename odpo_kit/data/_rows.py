@@ -18,12 +18,13 @@ import pandas as pd
 from ..errors import DataError
 from ..records._text import Messages
 
-# %% ../../nbs/data/rows.ipynb #9d76c3ba
+# %% ../../nbs/data/rows.ipynb #45137c4b
 Row = dict[str, Any]
 MAX_ROW_SIZE = 2_000_000
 
 
 def too_large(where: str) -> DataError:
+    """The error for a row past the size limit."""
     return DataError(
         f"{where} is larger than the limit of {MAX_ROW_SIZE:,} characters a row. "
         "Shorten it or drop its largest columns; in a file, look for lost line ends or an unclosed quote."
@@ -52,15 +53,16 @@ def plain_row(row: Mapping[str, Any], where: str) -> Row:
     except RecursionError:
         raise DataError(f"{where} holds lists or objects nested too deeply to read; flatten them.") from None
 
-# %% ../../nbs/data/rows.ipynb #925ea5ed
+# %% ../../nbs/data/rows.ipynb #202c186a
 ROLES = ("system", "user", "assistant", "tool")
 
 
 class _Unusable(Exception):
-    """The cause of a fault in a row, before its place is known."""
+    """The cause of a fault in a row, before its location is known."""
 
 
 def is_missing(value: object) -> bool:
+    """Is this None or NaN?"""
     return value is None or (isinstance(value, float) and value != value)
 
 
@@ -68,6 +70,7 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _text(value: object, what: str) -> str:
+    """`value`, which must be a string that can be encoded. `what` names it in an error."""
     if isinstance(value, str):
         if not value.isascii() and SURROGATE.search(value):
             raise _Unusable(f"{what} holds half of a Unicode surrogate pair, such as a cut emoji; remove it")
@@ -77,10 +80,12 @@ def _text(value: object, what: str) -> str:
 
 
 def _message(given: object, what: str) -> Row:
+    """A checked message, without the keys that have no value."""
     if not isinstance(given, Mapping):
         raise _Unusable(f"{what} is {reprlib.repr(given)}; a message is a dict with 'role' and 'content'")
     message = {key: value for key, value in given.items() if value is not None}
-    for key in ["role"] if message.get("tool_calls") else ["role", "content"]:
+    required = ["role"] if message.get("tool_calls") else ["role", "content"]
+    for key in required:
         if key not in message:
             raise _Unusable(f"{what} has no {key!r}, only {list(message)}; a message needs 'role' and 'content'")
     role = _text(message["role"], f"the role in {what}")
@@ -94,6 +99,7 @@ def _message(given: object, what: str) -> Row:
 
 
 def _content(row: Row, column: str) -> str | Messages:
+    """The checked text or chat in a column."""
     if column not in row:
         raise _Unusable(f"there is no {column!r} column; add it, or rename the column that holds it")
     value = [row[column]] if isinstance(row[column], Mapping) else row[column]
@@ -103,29 +109,34 @@ def _content(row: Row, column: str) -> str | Messages:
         raise _Unusable(f"{column!r} is an empty list; give it at least one message")
     return [_message(message, f"message {n} of {column!r}") for n, message in enumerate(value, 1)]
 
-# %% ../../nbs/data/rows.ipynb #0c7524ce
+# %% ../../nbs/data/rows.ipynb #1f96ca42
 def columns_found(names: Iterable[object]) -> str:
+    """The sentence that ends an error about a row."""
     listed = [repr(str(name)[:60]) for name in names]
-    return f"Columns found: {', '.join(listed[:30]) or 'none'}{', …' if len(listed) > 30 else ''}."
+    shown = ", ".join(listed[:30]) or "none"
+    more = ", …" if len(listed) > 30 else ""
+    return f"Columns found: {shown}{more}."
 
 
 def prompt_row(row: object, where: str) -> Row:
     """`row` as a dict whose `prompt` is a string or a list of messages. Other columns are kept."""
     values = plain_row(row if isinstance(row, Mapping) else {"prompt": row}, where)
     try:
-        return {"prompt": None} | values | {"prompt": _content(values, "prompt")}
+        prompt = {"prompt": _content(values, "prompt")}
     except _Unusable as cause:
         raise DataError(f"{where}: {cause}. {columns_found(values)}") from None
+    return prompt | values | prompt  # first among the columns, and in its checked form
 
 # %% ../../nbs/data/rows.ipynb #60a99a6c
 def _shared(first: str, second: str) -> str:
     return os.path.commonprefix([first, second])  # noqa: RUF071  (characters are what is meant)
 
-# %% ../../nbs/data/rows.ipynb #2b2c102f
+# %% ../../nbs/data/rows.ipynb #c4ab97a5
 _BOUNDARY = re.compile(r"[\s\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef]")
 
 
 def _split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:
+    """The shared prompt of two whole texts, and the two answers."""
     cut = len(_shared(chosen[:-1], rejected[:-1]))
     if not (chosen[cut : cut + 1].isspace() and rejected[cut : cut + 1].isspace()):
         while cut and not _BOUNDARY.match(chosen[cut - 1]):
@@ -134,8 +145,9 @@ def _split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:
         cut -= 1
     return chosen[:cut], chosen[cut:], rejected[cut:]
 
-# %% ../../nbs/data/rows.ipynb #ab64a217
+# %% ../../nbs/data/rows.ipynb #8eb4191a
 def _split_chats(chosen: Messages, rejected: Messages) -> tuple[Messages, Messages, Messages]:
+    """The shared prompt of two whole conversations, and the two answers."""
     cut = 0
     for index, (first, second) in enumerate(zip(chosen, rejected, strict=False)):
         if first["role"] == second["role"] == "assistant":
@@ -150,26 +162,43 @@ def _split_chats(chosen: Messages, rejected: Messages) -> tuple[Messages, Messag
     return chosen[:cut], chosen[cut:], rejected[cut:]
 
 
+def _as_messages(content: str | Messages, role: str) -> Messages:
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def _without_prompt(answer: Messages, prompt: Messages) -> Messages:
+    repeats_prompt = answer[: len(prompt)] == prompt and answer != prompt
+    return answer[len(prompt) :] if repeats_prompt else answer
+
+
 def _split(prompt: str | Messages | None, chosen: str | Messages, rejected: str | Messages) -> tuple[object, ...]:
+    """The prompt and the two answers: three strings, or three lists of messages."""
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, list):
         return _split_texts(chosen, rejected) if prompt is None else (prompt, chosen, rejected)
-    start = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
-    first, second = ([{"role": "assistant", "content": a}] if isinstance(a, str) else a for a in (chosen, rejected))
+    chosen = _as_messages(chosen, "assistant")
+    rejected = _as_messages(rejected, "assistant")
     if isinstance(prompt, list):
-        first, second = (a[len(start) :] if a[: len(start)] == start and a != start else a for a in (first, second))
-    alone = all(message["role"] not in ("user", "system") for message in (first[0], second[0]))
-    if start and alone:
-        return start, first, second
-    return _split_chats(first, second)
+        chosen = _without_prompt(chosen, prompt)
+        rejected = _without_prompt(rejected, prompt)
+    answers_alone = all(answer[0]["role"] not in ("user", "system") for answer in (chosen, rejected))
+    if prompt is not None and answers_alone:
+        return _as_messages(prompt, "user"), chosen, rejected
+    return _split_chats(chosen, rejected)
 
-# %% ../../nbs/data/rows.ipynb #2a1b26cc
+# %% ../../nbs/data/rows.ipynb #d3c457c3
 ID_COLUMNS = [("chosen_input_ids", "rejected_input_ids"), ("chosen_ids", "rejected_ids")]
+_PARTS = ("prompt", "chosen", "rejected")
+_PROMPT_NAMES = ("prompt", "question", "instruction", "input", "query", "context")
 
 
 def _check_prompt_is_inside(row: Row) -> None:
+    """Refuse a row whose prompt is under another name and not in its answers."""
+    chosen = row.get("chosen")
+    if not isinstance(chosen, str):
+        return
     for name, value in row.items():
-        is_prompt = str(name).strip().lower() in ("prompt", "question", "instruction", "input", "query", "context")
-        if is_prompt and isinstance(value, str) and isinstance(row.get("chosen"), str) and value not in row["chosen"]:
+        is_prompt = str(name).strip().lower() in _PROMPT_NAMES
+        if is_prompt and isinstance(value, str) and value not in chosen:
             raise _Unusable(f"there is no 'prompt', and 'chosen' does not hold {name!r}; rename it to 'prompt'")
 
 
@@ -182,16 +211,15 @@ def pair_row(row: object, where: str) -> Row:
         )
     values = plain_row(row, where)
     given = {name for name, value in values.items() if not is_missing(value)}
-    if not given & {"chosen", "rejected"} and any(given.issuperset(names) for names in ID_COLUMNS):
+    has_text = "chosen" in given or "rejected" in given
+    if not has_text and any(given.issuperset(names) for names in ID_COLUMNS):
         return {name: value for name, value in values.items() if name in given or name not in _PARTS}
     try:
         if "prompt" not in given:
             _check_prompt_is_inside(values)
         prompt = _content(values, "prompt") if "prompt" in given else None
-        parts = dict(zip(_PARTS, _split(prompt, _content(values, "chosen"), _content(values, "rejected")), strict=True))
+        split = _split(prompt, _content(values, "chosen"), _content(values, "rejected"))
     except _Unusable as cause:
         raise DataError(f"{where}: {cause}. {columns_found(values)}") from None
-    return parts | values | parts
-
-
-_PARTS = ("prompt", "chosen", "rejected")
+    parts = dict(zip(_PARTS, split, strict=True))
+    return parts | values | parts  # first among the columns, and in their checked form

@@ -21,16 +21,19 @@ from ._lines import File
 from ._tables import check_sizes, from_arrow
 from ..errors import DataError, OdpoError, _suggest
 
-# %% ../../nbs/data/sources.ipynb #4801fc6d
+# %% ../../nbs/data/sources.ipynb #6f34e16e
 def pick_split(split: str | None, splits: Collection[str], source: str) -> str:
+    """The name, among `splits`, that `split` asks for."""
     names = [str(name) for name in splits]
-    name = (split or "").partition("[")[0] or (names[0] if len(names) == 1 else "train")
+    default = names[0] if len(names) == 1 else "train"
+    name = (split or "").partition("[")[0] or default
     if name not in names:
         raise DataError(f"{source} has no split {name!r}. Pass one of {names} as split=.")
     return name
 
 
 def pick_rows(split: str | None, count: int) -> range:
+    """The indices, among `count` rows, that the slice in `split` asks for."""
     if not split or "[" not in split:
         return range(count)
     bounds = re.fullmatch(r"[^\[]*\[(-?\d+%?)?:(-?\d+%?)?\]", split.replace(" ", ""))
@@ -38,15 +41,21 @@ def pick_rows(split: str | None, count: int) -> range:
         raise DataError(f"Cannot read split={split!r}. Write a slice as in 'train[:100]' or 'train[10%:20%]'.")
 
     def index(bound: str | None) -> int | None:
-        if bound and bound.endswith("%"):
-            return round(int(bound[:-1]) % 100 * count / 100) if abs(int(bound[:-1])) < 100 else count * int(bound[:-1])
-        return int(bound) if bound else None
+        if not bound:
+            return None
+        if not bound.endswith("%"):
+            return int(bound)
+        percent = int(bound[:-1])
+        if abs(percent) >= 100:
+            return count * percent  # at or past an end
+        return round(percent % 100 * count / 100)
 
     return range(count)[index(bounds[1]) : index(bounds[2])]
 
-# %% ../../nbs/data/sources.ipynb #77f91f17
+# %% ../../nbs/data/sources.ipynb #ba415c53
 def _read_parquet(file: File) -> Any:
-    batches, done = [], 0
+    batches = []
+    done = 0
     try:
         with parquet.ParquetFile(file.path) as reader:
             for batch in reader.iter_batches(batch_size=4096):
@@ -61,8 +70,9 @@ def _read_parquet(file: File) -> Any:
     except (pa.ArrowException, OSError, ValueError) as error:
         raise DataError(f"Cannot read {file.name} as Parquet: {error} Check that the file is whole.") from error
 
-# %% ../../nbs/data/sources.ipynb #f575ee36
+# %% ../../nbs/data/sources.ipynb #962139cb
 def _open_repository(source: str, name: str | None, split: str | None) -> Any:
+    """A split of a Hub dataset or a folder: its text files if we read them all, or else a `Dataset`."""
     builder = datasets.load_dataset_builder(source, name)
     files = getattr(builder.config, "data_files", None)
     if files:

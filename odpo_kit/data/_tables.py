@@ -18,8 +18,9 @@ import pyarrow as pa
 from ._rows import MAX_ROW_SIZE, Row, plain_row
 from ..errors import DataError
 
-# %% ../../nbs/data/tables.ipynb #42be7025
+# %% ../../nbs/data/tables.ipynb #0c7dfa14
 def _fits(values: Sequence[Any]) -> bool:
+    """Would an Arrow column give these values back as they are?"""
     kinds = set(map(type, values)) - {type(None)}
     if kinds <= {list, tuple}:
         return not kinds or _fits(list(chain.from_iterable(filter(None, values))))
@@ -30,8 +31,10 @@ def _fits(values: Sequence[Any]) -> bool:
         return same and all(_fits([value[key] for value in dicts]) for key in keys)
     return len(kinds) == 1
 
-# %% ../../nbs/data/tables.ipynb #c2fad460
+# %% ../../nbs/data/tables.ipynb #4b1bd3d1
 class _ExactJson(datasets.Json):  # type: ignore[misc]
+    """A column of JSON text whose values come back exactly."""
+
     def encode_example(self, example_data: object) -> str | None:
         return None if example_data is None else json.dumps(example_data)
 
@@ -55,28 +58,33 @@ def _column(name: str, values: Sequence[Any]) -> tuple[Any, Any]:
             "Drop it, or give the list of rows straight to Session."
         ) from None
 
-# %% ../../nbs/data/tables.ipynb #518d8fd6
+# %% ../../nbs/data/tables.ipynb #08b3d380
 def from_arrow(table: Any, features: Mapping[str, Any]) -> Any:
+    """A `Dataset` on an Arrow table. `features` holds those that its types do not say."""
     table = table.replace_schema_metadata()
     known = {name: feature for name, feature in features.items() if feature is not None and name in table.column_names}
-    info = datasets.DatasetInfo(features=datasets.Features(datasets.Features.from_arrow_schema(table.schema) | known))
+    inferred = datasets.Features.from_arrow_schema(table.schema)
+    info = datasets.DatasetInfo(features=datasets.Features(inferred | known))
     return datasets.Dataset(table, info=info, fingerprint=uuid.uuid4().hex[:16])
 
 
 def from_rows(rows: Sequence[Row], kept: Any = None) -> Any:
     """A `Dataset` that gives these rows back unchanged."""
-    arrays, features = {}, {}
+    arrays = {}
+    features = {}
     for name in dict.fromkeys(chain.from_iterable(rows)):
         arrays[str(name)], features[str(name)] = _column(name, [row.get(name) for row in rows])
     if kept is not None:
         others = kept.with_format("arrow")[:]
         for name in others.column_names:
             if name not in arrays:
-                arrays[name], features[name] = others[name], kept.features[name]
+                arrays[name] = others[name]
+                features[name] = kept.features[name]
     return from_arrow(pa.table(arrays), features)
 
-# %% ../../nbs/data/tables.ipynb #5f63b081
+# %% ../../nbs/data/tables.ipynb #a2830f7b
 def check_sizes(table: Any, where: Callable[[int], str], first: int = 0) -> None:
+    """Refuse a table with an oversized row. `where` names a row by its index, counted from `first`."""
     if table.nbytes <= MAX_ROW_SIZE:
         return
     if len(table) == 1:

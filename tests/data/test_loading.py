@@ -13,7 +13,7 @@ import datasets
 import pandas as pd
 import pytest
 
-from odpo_kit.data import load_pairs, load_prompts
+from odpo_kit.data import _lines, load_pairs, load_prompts
 from odpo_kit.data._rows import MAX_ROW_SIZE
 from odpo_kit.errors import DataError, OdpoWarning
 
@@ -60,7 +60,7 @@ def jsonl(rows=ROWS):
 TEXTS = {"a.csv": table(), "a.tsv": table(delimiter="\t"), "a.jsonl": jsonl(), "a.json": json.dumps(ROWS, indent=1)}
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.filterwarnings("ignore:.*so it is read as")
 @pytest.mark.parametrize("name", TEXTS)
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
@@ -103,6 +103,37 @@ def test_windows_1252_is_read_with_a_warning_that_shows_the_text(write):
         load_prompts(write("a.txt", "Tea\nCafé\n".encode("cp1252")))
 
 
+def test_a_file_that_mixes_encodings_shows_the_garbled_part(write):
+    mixed = "Thé\n".encode("cp1252") + b"Tea with milk and sugar\n" + "Café\n".encode()
+    with pytest.warns(OdpoWarning, match="line 3 .*Windows-1252.*CafÃ©"):
+        load_prompts(write("a.txt", mixed))
+
+
+@pytest.mark.filterwarnings("ignore:.*so it is read as")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+def test_the_sample_may_end_inside_a_character(write, monkeypatch, encoding):
+    prompts = ["The café was closed, said the parrot 🦜"] * 20
+    path = write("a.txt", "\n".join(prompts).encode(encoding))
+    for size in range(400, 570):
+        monkeypatch.setattr(_lines, "SAMPLE_SIZE", size)
+        assert "".join(_lines.File(path, "a.txt").lines()).split("\n") == prompts
+
+
+def test_a_change_of_encoding_past_the_sample_is_an_error(write, monkeypatch):
+    monkeypatch.setattr(_lines, "SAMPLE_SIZE", 100)
+    with pytest.raises(DataError, match="line 51 is not in the encoding of the file's start"):
+        load_prompts(write("a.txt", ("Tea\n" * 50 + "Café\n").encode("cp1252")))
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_gives_the_values_that_python_wrote(write, indent):
+    answers = [float("nan"), -float("inf"), 0.1 + 0.2, 1e300, 10**30, "a NaN b", "cut \ud83d", "\\ud83d", "🦜\0"]
+    rows = [{"prompt": "Is NaN a number?", "answer": answer} for answer in answers]
+    text = json.dumps(rows, indent=indent)
+    for saved in [text, text[:-1] + ",]"]:
+        assert json.dumps(list(load_prompts(write("a.json", saved)))) == json.dumps(rows)
+
+
 def test_text_has_one_prompt_a_line_to_the_letter(write):
     prompts = ["NA", "007", '"Quoted", he said ', "one\u2028prompt\x0cstill"]
     assert list(load_prompts(write("a.txt", "\r\n\r\n".join(prompts)))["prompt"]) == prompts
@@ -132,6 +163,8 @@ BROKEN = {
     "lists.jsonl": ('["a", "b"]\n["c", "d"]\n', "line 2 .*more follows"),
     "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
     "deep.jsonl": ('{"prompt": ' + "[" * 100_000, "nested too deeply"),
+    "deep.json": ('[\n{"prompt": ' + "[" * 100_000, "line 2 .*nested too deeply"),
+    "comma.json": ('[\n{"prompt": "a"}\n{"prompt": "b"}\n]', "line 3 is not valid JSON"),
     "column.csv": ("Title\nquestion;id\na;1\nb;2\n", "line 2: .*'question', 'id'"),
     "comma.csv": ('prompt,id\n"a\nb",1\nWell, yes,2\n', "line 4 has 3 cells"),
     "break.csv": ("prompt,id\nTwo\nlines,1\n", "line 2 has 1 cells"),
@@ -142,10 +175,10 @@ BROKEN = {
     "total.csv": ("prompt,n\na,1\nb,2\nTotal,3\n", "line 4 looks like a row of totals"),
     "header.csv": ("prompt,id\n", "has no rows"),
     "empty.jsonl": ("", "has no rows"),
+    "mark.txt": ("\ufeff", "has no rows"),
     "fence.csv": ("```csv\nprompt\na\n```\n", "code fence"),
-    "russian.txt": ("Hi\nПривет\n".encode("cp1251"), "line 2 is in an encoding other"),
-    "japanese.txt": ("これは映画です\n".encode("shift_jis"), "line 1 is in an encoding other"),
-    "mixed.txt": ("Café\n".encode() + "Thé\n".encode("cp1252"), "line 2 .*mixes several"),
+    "russian.txt": ("Hi\nПривет\n".encode("cp1251"), "is not recognised as UTF-8"),
+    "japanese.txt": ("これは映画です\n".encode("shift_jis"), "is not recognised as UTF-8"),
     "workbook.csv": (b"PK\x03\x04\x14\x00", "Excel workbook"),
     "rows.pkl": (b"\x80\x04", "from its name"),
     "cut.parquet": (SAVED["frame.parquet"][:-20], "as Parquet"),
