@@ -18,7 +18,7 @@ from ..models._loading import Model
 from ..models._tree import Attend
 from ._products import FEW_ROWS, Product, few_row_product, whole_matrix
 
-# %% ../../nbs/sampling/blocks.ipynb #2eceadbf
+# %% ../../nbs/sampling/blocks.ipynb #720b1ad8
 def _stacked(*layers: Any) -> Product | None:
     """One product for layers that read the same input, or None if one of them is no plain matrix."""
     matrices = [matrix.float() for matrix in map(whole_matrix, layers) if matrix is not None]
@@ -27,14 +27,17 @@ def _stacked(*layers: Any) -> Product | None:
     biases = [layer.bias.float() for layer in layers if layer.bias is not None]
     if 0 < len(biases) < len(layers):
         return None
-    return few_row_product(torch.cat(matrices) if layers[1:] else matrices[0], torch.cat(biases) if biases else None)
+    matrix = torch.cat(matrices) if len(matrices) > 1 else matrices[0]  # `cat` would copy a single one
+    return few_row_product(matrix, torch.cat(biases) if biases else None)
 
-# %% ../../nbs/sampling/blocks.ipynb #26dbe9ce
+# %% ../../nbs/sampling/blocks.ipynb #9cf9a4aa
 def _normed(states: Tensor, norm: Any) -> Tensor:
     return rms_norm(states, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
 class _Block:
+    """Stands in for the `forward` of one decoder layer, and owns its four stacked products."""
+
     def __init__(self, layer: Any, products: list[Product]) -> None:
         self._layer = copy.copy(layer)  # not `layer` itself: a cycle would keep its matrices alive after the call
         self._qkv, self._out, self._gate_up, self._down = products
@@ -42,21 +45,32 @@ class _Block:
         self._signs = torch.ones(width).index_fill(0, torch.arange(width // 2), -1)
 
     def __call__(self, states: Tensor, *, odpo_attend: Attend, **given: Any) -> Tensor:
-        layer, attention, rows = self._layer, self._layer.self_attn, states.shape[1]
+        layer = self._layer
+        rows = states.shape[1]
         if rows > FEW_ROWS:
-            whole: Tensor = layer.forward(states, odpo_attend=odpo_attend, **given)
-            return whole
-        (cos, sin), shared = given["position_embeddings"], attention.config.num_key_value_heads
-        heads = self._qkv(_normed(states, layer.input_layernorm)).view(1, rows, -1, attention.head_dim).transpose(1, 2)
-        turned, value = heads[:, :-shared], heads[:, -shared:]  # (1, heads, rows, width)
-        turned = torch.addcmul(turned * cos, turned.roll(attention.head_dim // 2, -1), sin * self._signs)
-        mixed = odpo_attend(attention, turned[:, :-shared], turned[:, -shared:], value, attention.scaling)
-        states = self._out(mixed.reshape(1, rows, -1)).add_(states)
+            output: Tensor = layer.forward(states, odpo_attend=odpo_attend, **given)
+            return output
+
+        attention = layer.self_attn
+        key_heads = attention.config.num_key_value_heads
+        heads = self._qkv(_normed(states, layer.input_layernorm))
+        heads = heads.view(1, rows, -1, attention.head_dim).transpose(1, 2)  # (1, heads, rows, width)
+        query_key = heads[:, :-key_heads]
+        value = heads[:, -key_heads:]
+
+        cos, sin = given["position_embeddings"]
+        rotated = torch.addcmul(query_key * cos, query_key.roll(attention.head_dim // 2, -1), sin * self._signs)
+        query = rotated[:, :-key_heads]
+        key = rotated[:, -key_heads:]
+        attended = odpo_attend(attention, query, key, value, attention.scaling)
+        states = self._out(attended.reshape(1, rows, -1)).add_(states)
+
         gate, up = self._gate_up(_normed(states, layer.post_attention_layernorm)).chunk(2, -1)
         return self._down(silu(gate).mul_(up)).add_(states)
 
-# %% ../../nbs/sampling/blocks.ipynb #4f6022b2
+# %% ../../nbs/sampling/blocks.ipynb #6bb0baa2
 def _is_plain(layer: Any) -> bool:
+    """Whether `_Block` computes just what this layer does."""
     return (
         type(layer).__name__ in ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer")
         and layer.mlp.config.hidden_act == "silu"
@@ -65,16 +79,18 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def shorten_blocks(runner: Model, dtype: torch.dtype) -> set[nn.Module]:
+def shorten_blocks(view: Model, dtype: torch.dtype) -> set[nn.Module]:
     """Change the blocks of a `tree_view` where that is exact, and return those that were changed."""
+    if dtype != torch.float32 or device_of(view).type != "cpu":
+        return set()
     changed = set()
-    for layer in filter(
-        _is_plain, runner.modules() if (dtype, device_of(runner).type) == (torch.float32, "cpu") else ()
-    ):
-        attention, mlp = layer.self_attn, layer.mlp
-        groups = [(attention.q_proj, attention.k_proj, attention.v_proj), (attention.o_proj,)]
-        groups += [(mlp.gate_proj, mlp.up_proj), (mlp.down_proj,)]
-        if len(products := [product for group in groups if (product := _stacked(*group))]) == len(groups):
-            layer.forward = _Block(layer, products)
+    for layer in filter(_is_plain, view.modules()):
+        attention = layer.self_attn
+        qkv = _stacked(attention.q_proj, attention.k_proj, attention.v_proj)
+        out = _stacked(attention.o_proj)
+        gate_up = _stacked(layer.mlp.gate_proj, layer.mlp.up_proj)
+        down = _stacked(layer.mlp.down_proj)
+        if qkv and out and gate_up and down:
+            layer.forward = _Block(layer, [qkv, out, gate_up, down])
             changed.add(layer)
     return changed

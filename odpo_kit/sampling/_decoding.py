@@ -19,104 +19,152 @@ from ._blocks import shorten_blocks
 from ._drawing import Request, SampledTokens, SamplingParams, draw
 from ._products import prepare_products
 
-# %% ../../nbs/sampling/decoding.ipynb #04aed0db
+# %% ../../nbs/sampling/decoding.ipynb #8c8f6412
 @dataclass
-class _Layer:
-    keys: Tensor  # (heads, prompt nodes, width)
-    values: Tensor
-    own: Tensor  # (2, rows, heads, max_new_tokens, width): keys, then values
+class _LayerCache:
+    """The keys and values of one attention layer."""
+
+    prompt_keys: Tensor  # (heads, prompt nodes, width)
+    prompt_values: Tensor
+    generated: Tensor  # (2, rows, heads, max_new_tokens, width): keys, then values
+
+
+def _times_shared(per_row: Tensor, shared: Tensor) -> Tensor:
+    """(rows, heads, group, n) times (heads, n, m), as one product for each head, so that `shared` is not copied."""
+    stacked = per_row.transpose(0, 1).flatten(1, 2)
+    product: Tensor = (stacked @ shared).unflatten(1, (per_row.shape[0], -1))
+    return product.transpose(0, 1)
 
 
 class _Cache:
-    def __init__(self, tree: Tree, room: int, device: torch.device) -> None:
-        self._layers: dict[object, _Layer] = {}
-        self._tree, self._room, self.written = TreeAttention(tree, device), room, 0
-        unseen = torch.full((len(tree.paths), len(tree.tokens)), -torch.inf)
+    """Owns the keys and values of every layer while one batch is decoded, and attends to them."""
+
+    def __init__(self, tree: Tree, max_new_tokens: int, device: torch.device) -> None:
+        self.length = 0  # generated tokens that each row has in the cache
+        self._layers: dict[object, _LayerCache] = {}
+        self._tree_attention = TreeAttention(tree, device)
+        self._max_new_tokens = max_new_tokens
+        mask = torch.full((len(tree.paths), len(tree.tokens)), -torch.inf)
         for row, path in enumerate(tree.paths):
-            unseen[row, path] = 0
-        self._unseen = unseen.to(device)
+            mask[row, path] = 0
+        self._prompt_mask = mask.to(device)
 
     def read_prompts(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        own = value.new_empty(2, len(self._unseen), value.shape[1], self._room, value.shape[3])
-        self._layers[layer] = _Layer(key[0].to(value.dtype).contiguous(), value[0].contiguous(), own)
-        return self._tree(layer, query, key, value, scale)
+        """Attention within the tree, whose keys and values are kept."""
+        _, heads, _, width = value.shape
+        generated = value.new_empty(2, len(self._prompt_mask), heads, self._max_new_tokens, width)
+        self._layers[layer] = _LayerCache(key[0].to(value.dtype).contiguous(), value[0].contiguous(), generated)
+        return self._tree_attention(layer, query, key, value, scale)
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        cache, (_, heads, rows, width) = self._layers[layer], key.shape
-        keys, values = cache.own[:, :rows, :, : self.written + 1]
-        keys[:, :, -1], values[:, :, -1] = key[0].transpose(0, 1), value[0].transpose(0, 1)
-        query = (query[0].transpose(0, 1) * (scale or width**-0.5)).to(value.dtype).reshape(rows, heads, -1, width)
-        shared = (query.transpose(0, 1).flatten(1, 2) @ cache.keys.mT).unflatten(1, (rows, -1)).transpose(0, 1)
-        scores = torch.cat([shared + self._unseen[:rows, None, None], query @ keys.mT], dim=-1)
-        on_prompt, on_own = scores.softmax(-1).to(value.dtype).split([shared.shape[-1], self.written + 1], dim=-1)
-        mixed: Tensor = (
-            (on_prompt.transpose(0, 1).flatten(1, 2) @ cache.values).unflatten(1, (rows, -1)).transpose(0, 1)
-        )
-        return mixed.add(on_own @ values).reshape(1, rows, -1, width)
+        """Attention of each row's newest token to its prompt and to its own tokens."""
+        cache = self._layers[layer]
+        _, heads, rows, width = key.shape
+        keys, values = cache.generated[:, :rows, :, : self.length + 1]
+        keys[:, :, -1] = key[0].transpose(0, 1)
+        values[:, :, -1] = value[0].transpose(0, 1)
+
+        query = query[0].transpose(0, 1) * (scale or width**-0.5)
+        query = query.to(value.dtype).reshape(rows, heads, -1, width)  # the query heads of a key head form a group
+        prompt_scores = _times_shared(query, cache.prompt_keys.mT) + self._prompt_mask[:rows, None, None]
+        scores = torch.cat([prompt_scores, query @ keys.mT], dim=-1)
+        weights = scores.softmax(-1).to(value.dtype)
+        on_prompt, on_generated = weights.split([prompt_scores.shape[-1], self.length + 1], dim=-1)
+        output: Tensor = _times_shared(on_prompt, cache.prompt_values) + on_generated @ values
+        return output.reshape(1, rows, -1, width)
 
     def keep(self, rows: list[int]) -> list[int]:
         """Keep these rows, moving the last of them into the gaps. Returns where each now in use came from."""
         movers = [row for row in rows if row >= len(rows)]
         gaps = sorted(set(range(len(rows))) - set(rows))
         if gaps:
-            self._unseen[gaps] = self._unseen[movers]
+            self._prompt_mask[gaps] = self._prompt_mask[movers]
             for layer in self._layers.values():
-                layer.own[:, gaps, :, : self.written] = layer.own[:, movers, :, : self.written]
+                layer.generated[:, gaps, :, : self.length] = layer.generated[:, movers, :, : self.length]
         moved = dict(zip(gaps, movers, strict=True))
         return [moved.get(row, row) for row in range(len(rows))]
 
-# %% ../../nbs/sampling/decoding.ipynb #8f7abec2
-def _decode(runner: Model, requests: Sequence[Request], params: SamplingParams) -> list[SampledTokens]:
-    device, tree = device_of(runner), Tree.of([request.ids for request in requests])
-    cache, head = _Cache(tree, params.max_new_tokens, device), runner.get_output_embeddings()
+# %% ../../nbs/sampling/decoding.ipynb #9ffe58f0
+def _decode(view: Model, requests: Sequence[Request], params: SamplingParams) -> list[SampledTokens]:
+    """A completion for each request, from a `tree_view` of the model."""
+    device = device_of(view)
+    head = view.get_output_embeddings()
+    tree = Tree.of([request.ids for request in requests])
+    cache = _Cache(tree, params.max_new_tokens, device)
+    seeds = torch.tensor([request.seed for request in requests], device=device)
+    lengths = torch.tensor([len(request.ids) for request in requests], device=device)
+
     tokens, positions = torch.tensor([tree.tokens, tree.positions], device=device)
-    states = hidden_states(runner, tokens, positions, cache.read_prompts)[[path[-1] for path in tree.paths]]
-    seeds, lengths = torch.tensor([[request.seed, len(request.ids)] for request in requests], device=device).T
+    prompt_ends = [path[-1] for path in tree.paths]
+    states = hidden_states(view, tokens, positions, cache.read_prompts)[prompt_ends]
+
     results = [SampledTokens([]) for _ in requests]
     live = list(results)
     for position in range(params.max_new_tokens):
         tokens = draw(head(states), seeds, position, params)
         for result, token in zip(live, tokens.tolist(), strict=True):
             result.ids.append(token)
-        going = [row for row, result in enumerate(live) if result.ids[-1] not in params.stop_ids]
-        if not going or position + 1 == params.max_new_tokens:
+        unfinished = [row for row, result in enumerate(live) if result.ids[-1] not in params.stop_ids]
+        if not unfinished or position + 1 == params.max_new_tokens:
             break
-        if len(going) < len(live):
-            order = cache.keep(going)
-            live, tokens, seeds, lengths = [live[row] for row in order], tokens[order], seeds[order], lengths[order]
-        states = hidden_states(runner, tokens, lengths + position, cache.attend)
-        cache.written += 1
+        if len(unfinished) < len(live):
+            order = cache.keep(unfinished)
+            live = [live[row] for row in order]
+            tokens = tokens[order]
+            seeds = seeds[order]
+            lengths = lengths[order]
+        states = hidden_states(view, tokens, lengths + position, cache.attend)
+        cache.length += 1
     return results
 
-# %% ../../nbs/sampling/decoding.ipynb #53f8e5f9
+# %% ../../nbs/sampling/decoding.ipynb #0dfd2764
 def most_rows(model: Model, tokens: int, compute: Compute) -> int:
     """How many rows of that many cached tokens to decode at once."""
-    config, device = model.config.get_text_config(), device_of(model)
+    config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    row = 2 * getattr(config, "num_hidden_layers", 32) * width * tokens * compute.dtype.itemsize
-    room, most = (
-        (torch.cuda.get_device_properties(device).total_memory // 8, 256) if device.type == "cuda" else (2**30, 64)
-    )
-    return int(max(1, min(most, room // row)))
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    width = getattr(config, "hidden_size", 4096) * key_heads // heads
+    layers = getattr(config, "num_hidden_layers", 32)
+    row_bytes = 2 * layers * width * tokens * compute.dtype.itemsize
+
+    device = device_of(model)
+    if device.type == "cuda":
+        budget = torch.cuda.get_device_properties(device).total_memory // 8
+        limit = 256
+    else:
+        budget = 2**30
+        limit = 64
+    return int(max(1, min(limit, budget // row_bytes)))
 
 
-def _parts(requests: Sequence[Request], rows: int, nodes: int) -> Iterator[Sequence[Request]]:
-    start = size = 0
+def _parts(requests: Sequence[Request], max_rows: int, max_nodes: int) -> Iterator[Sequence[Request]]:
+    """Consecutive requests, cut where a part would get too many rows or too large a tree."""
+    start = 0
+    nodes = 0
     for index, request in enumerate(requests):
-        added = len(request.ids) - (shared_length(requests[index - 1].ids, request.ids) if index else 0)
-        if index > start and (index - start == rows or (added and size + added > nodes)):
+        shared = shared_length(requests[index - 1].ids, request.ids) if index else 0
+        new_nodes = len(request.ids) - shared
+        too_large = new_nodes > 0 and nodes + new_nodes > max_nodes
+        if index > start and (index - start == max_rows or too_large):
             yield requests[start:index]
-            start, size, added = index, 0, len(request.ids)
-        size += added
+            start = index
+            nodes = len(request.ids)
+        else:
+            nodes += new_nodes
     yield requests[start:]
 
-
+# %% ../../nbs/sampling/decoding.ipynb #d771e61f
 def decode_tree(
     model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, rows: int
 ) -> list[SampledTokens]:
-    runner, device = tree_view(model, compute), device_of(model)
-    prepare_products(runner, compute.dtype, done=shorten_blocks(runner, compute.dtype))
+    """A completion for each request, decoded at most `rows` at a time."""
+    view = tree_view(model, compute)
+    shortened = shorten_blocks(view, compute.dtype)
+    prepare_products(view, compute.dtype, done=shortened)
+    device = device_of(model)
+    max_nodes = 2048 if device.type == "cpu" else 16384
+    results = []
     with compute.autocast(device):
-        parts = _parts(requests, rows, nodes=2048 if device.type == "cpu" else 16384)
-        return [result for part in parts for result in _decode(runner, part, params)]
+        for part in _parts(requests, rows, max_nodes):
+            results += _decode(view, part, params)
+    return results

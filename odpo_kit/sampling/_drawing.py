@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['hashed', 'Request', 'SampledTokens', 'SamplingParams', 'draw']
 
-# %% ../../nbs/sampling/drawing.ipynb #0723e975
+# %% ../../nbs/sampling/drawing.ipynb #10425520
 import hashlib
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,18 +17,22 @@ from torch import Tensor
 
 from ..errors import ConfigError
 
-# %% ../../nbs/sampling/drawing.ipynb #72b2b198
+# %% ../../nbs/sampling/drawing.ipynb #d60b0f72
 def hashed(*parts: object) -> int:
     """A 63-bit number that depends on `parts` alone."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
-
+# %% ../../nbs/sampling/drawing.ipynb #e5471b5e
 class Request(NamedTuple):
+    """One completion to be sampled: its prompt's ids and its seed."""
+
     ids: list[int]
     seed: int
 
 
 class SampledTokens(NamedTuple):
+    """The answer to a `Request`."""
+
     ids: list[int]  # the stop token included
     logps: list[float] | None = None  # at temperature 1, from an engine other than the trainer's
 
@@ -59,7 +64,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         if not isinstance(self.max_new_tokens, int) or self.max_new_tokens < 1:
             raise ConfigError(f"max_new_tokens must be a whole number, 1 or more; got {self.max_new_tokens!r}.")
-        if not isinstance(self.temperature, int | float) or not self.temperature >= 0:
+        if not isinstance(self.temperature, int | float) or not 0 <= self.temperature < math.inf:
             raise ConfigError(f"temperature must be a number, 0 or more; got {self.temperature!r}.")
         if not isinstance(self.top_k, int) or self.top_k < 0:
             raise ConfigError(f"top_k must be a whole number, 0 or more; got {self.top_k!r}.")
@@ -68,29 +73,34 @@ class SamplingParams:
         if not isinstance(self.stop_ids, Collection):
             raise ConfigError(f"stop_ids must be a set of token ids; got {self.stop_ids!r}.")
 
-# %% ../../nbs/sampling/drawing.ipynb #14458f0d
+# %% ../../nbs/sampling/drawing.ipynb #3d82d899
 def _mixed(bits: Tensor) -> Tensor:
+    """SplitMix64's mixer. The masks make the shifts of a signed int64 unsigned."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
         bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor  # int64 wraps, as the mixer expects
     return bits ^ ((bits >> 31) & (2**33 - 1))
 
 
 def _waiting_times(seeds: Tensor, position: int, tokens: Tensor) -> Tensor:
+    """An exponential random number for each of `tokens`, (rows, candidates)."""
     bits = _mixed(seeds[:, None] + (tokens + position * 2**24) * (0x9E3779B97F4A7C15 - 2**64))
     uniform = ((bits & (2**53 - 1)) + 1).float() * 2.0**-53  # finest near 0, which decides for rare tokens
     return -torch.log1p(-uniform)
 
-
+# %% ../../nbs/sampling/drawing.ipynb #7da7b416
 def draw(logits: Tensor, seeds: Tensor, position: int, params: SamplingParams) -> Tensor:
     """One token for each row of `logits`, (rows, vocabulary)."""
     if params.temperature == 0:
         return logits.argmax(1)
     if params.top_k or params.top_p < 1:
-        logits, tokens = logits.topk(min(params.top_k or logits.shape[1], logits.shape[1]))
+        vocabulary = logits.shape[1]
+        logits, tokens = logits.topk(min(params.top_k or vocabulary, vocabulary))
     else:
         tokens = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
     logps = (logits.float() / params.temperature).log_softmax(1)
     if params.top_p < 1:
-        logps = logps.masked_fill(logps.exp().cumsum(1) - logps.exp() >= params.top_p, -torch.inf)
+        probabilities = logps.exp()
+        mass_before = probabilities.cumsum(1) - probabilities
+        logps = logps.masked_fill(mass_before >= params.top_p, -torch.inf)
     first = (logps - _waiting_times(seeds, position, tokens).log()).argmax(1, keepdim=True)
     return tokens.gather(1, first)[:, 0]

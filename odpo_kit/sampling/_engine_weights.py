@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = ['Weights', 'plain_config', 'checkpoint_weights', 'streaming', 'check_servable']
 
-# %% ../../nbs/sampling/engine_weights.ipynb #f61b0415
+# %% ../../nbs/sampling/engine_weights.ipynb #73977f48
 import copy
 import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList, Parameter
+from transformers import PreTrainedConfig
 
 from ..errors import ModelError
 from ..models._copies import _fold_children, copy_with, unwrapped
 from ..models._loading import Model
 from ..models._shards import gathered, is_sharded, whole
 
-# %% ../../nbs/sampling/engine_weights.ipynb #68ff5253
+# %% ../../nbs/sampling/engine_weights.ipynb #e7a17f44
 Weights: TypeAlias = Iterator[tuple[str, Tensor]]
 
 
@@ -33,6 +34,8 @@ def _is_adapted(module: Module) -> bool:
 
 @torch.no_grad()
 def _merged(layer: Module) -> Module:
+    """A plain layer with the adapter merged in. `layer` stays as it is."""
+
     def apart(_: str, old: Parameter) -> Parameter:
         return Parameter(old.detach(), False)
 
@@ -42,22 +45,28 @@ def _merged(layer: Module) -> Module:
 
 
 def _plain_weights(module: Module, prefix: str, omit: Module | None) -> Weights:
+    """The whole, merged tensors of `module` and its children, except the matrix of `omit`."""
     if _is_adapted(module):
         module = _merged(module)
     for name, value in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-        if name not in module._non_persistent_buffers_set and not (module is omit and name == "weight"):
+        is_saved = name not in module._non_persistent_buffers_set
+        is_omitted = module is omit and name == "weight"
+        if is_saved and not is_omitted:
             yield prefix + name, whole(value)
     for name, child in module.named_children():
         yield from _plain_weights(child, f"{prefix}{name}.", omit)
 
-# %% ../../nbs/sampling/engine_weights.ipynb #075a996a
+# %% ../../nbs/sampling/engine_weights.ipynb #b8f9d2d8
 def _tied_head(model: Model) -> Module | None:
+    """The head, if it still shares its matrix with the embeddings once adapters are merged."""
     head: Module = model.get_output_embeddings()
     embeddings = model.get_input_embeddings()
-    return None if _is_adapted(head) or _is_adapted(embeddings) or head.weight is not embeddings.weight else head
+    if _is_adapted(head) or _is_adapted(embeddings):
+        return None
+    return head if head.weight is embeddings.weight else None
 
 
-def plain_config(model: Model, untie: bool = False) -> Any:
+def plain_config(model: Model, untie: bool = False) -> PreTrainedConfig:
     """The config that goes with `checkpoint_weights(model, untie)`."""
     model = unwrapped(model)
     config = copy.deepcopy(model.config)
@@ -66,8 +75,9 @@ def plain_config(model: Model, untie: bool = False) -> Any:
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
     return config
 
-# %% ../../nbs/sampling/engine_weights.ipynb #a7f920c9
+# %% ../../nbs/sampling/engine_weights.ipynb #44b90310
 def _block_of(item: tuple[str, Tensor]) -> str:
+    """The name up to its first number, such as `model.layers.3.`."""
     numbered = re.match(r".*?\.\d+\.", item[0])
     return numbered[0] if numbered else item[0]
 
@@ -77,7 +87,8 @@ def checkpoint_weights(model: Model, untie: bool = False) -> Weights:
     from transformers.core_model_loading import revert_weight_conversion
 
     model = unwrapped(model)
-    for _, block in groupby(_plain_weights(model, "", None if untie else _tied_head(model)), _block_of):
+    omit = None if untie else _tied_head(model)
+    for _, block in groupby(_plain_weights(model, "", omit), _block_of):
         yield from revert_weight_conversion(model, dict(block)).items()
 
 # %% ../../nbs/sampling/engine_weights.ipynb #78d432ad
@@ -91,8 +102,9 @@ def streaming(model: Model, untie: bool) -> Iterator[Weights]:
         if is_sharded(model):
             deque(weights, maxlen=0)
 
-# %% ../../nbs/sampling/engine_weights.ipynb #d5b13bce
+# %% ../../nbs/sampling/engine_weights.ipynb #47089837
 def check_servable(model: Model) -> None:
+    """Refuse a policy that cannot be sent as a plain causal checkpoint."""
     adapters = getattr(model, "peft_config", {}).values()
     if model.config.is_encoder_decoder:
         reason = "is an encoder-decoder"

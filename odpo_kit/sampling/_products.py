@@ -19,28 +19,33 @@ from ..models._head import centre_of, narrowed
 from ..models._linear import has_wide_vectors, is_large, onednn_linear
 from ..models._loading import Model
 
-# %% ../../nbs/sampling/products.ipynb #70558a0e
+# %% ../../nbs/sampling/products.ipynb #5baf7be0
 Product = Callable[[Tensor], Tensor]
-FEW_ROWS, _PANEL = 64, 16
+FEW_ROWS = 64
+_PANEL = 16  # outputs
 
 
 def _by_panels(inputs: Tensor, panels: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer whose matrix is cut into `panels`, (count, inputs, 16)."""
     rows = inputs.reshape(1, -1, inputs.shape[-1]).expand(len(panels), -1, -1)
     product = torch.bmm(rows, panels).transpose(0, 1).reshape(*inputs.shape[:-1], -1)
     return product if bias is None else product.add_(bias)
 
 
 def _exchanged(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer computed as `(W @ x.T).T`."""
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     product = onednn_linear(weight, rows).T.contiguous()
     return (product if bias is None else product.add_(bias)).view(*inputs.shape[:-1], -1)
 
 
 def _packed(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer whose matrix oneDNN has packed."""
     return onednn_linear(inputs.to(packed.dtype), packed, bias)
 
 
 def few_row_product(matrix: Tensor, bias: Tensor | None) -> Product:
+    """The fastest way that this processor has to multiply a few rows by `matrix`."""
     x86 = torch.backends.mkldnn.is_available() and "avx2" in torch.cpu.get_capabilities()
     if x86 and is_large(matrix):
         half = matrix.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -52,45 +57,49 @@ def few_row_product(matrix: Tensor, bias: Tensor | None) -> Product:
             return partial(_exchanged, weight=matrix.contiguous(), bias=bias)
     return partial(nn.functional.linear, weight=matrix, bias=bias)
 
-# %% ../../nbs/sampling/products.ipynb #b2fc505e
+# %% ../../nbs/sampling/products.ipynb #55a8910d
 def whole_matrix(layer: Any) -> Tensor | None:
     """The matrix of a linear layer or of a plain LoRA layer; None for any other module."""
     if type(layer) in LINEAR:
         return matrix_of(layer).detach()
-    plain = type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
-    if (
-        not plain
-        or type(layer.base_layer) not in LINEAR
-        or layer.lora_variant
-        or layer.merged
-        or layer.disable_adapters
-    ):
+    is_lora = type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
+    if not is_lora or type(layer.base_layer) not in LINEAR:
+        return None
+    if layer.lora_variant or layer.merged or layer.disable_adapters:
         return None
     active = [name for name in layer.active_adapters if name in layer.lora_A]
     if any(layer.lora_B[name].bias is not None for name in active):
         return None
     matrix = matrix_of(layer.base_layer).detach().float()
     for name in active:
-        matrix = matrix.addmm(
-            layer.lora_B[name].weight.float(), layer.lora_A[name].weight.float(), alpha=layer.scaling[name]
-        )
+        up = layer.lora_B[name].weight.float()
+        down = layer.lora_A[name].weight.float()
+        matrix = matrix.addmm(up, down, alpha=layer.scaling[name])
     return matrix
 
-# %% ../../nbs/sampling/products.ipynb #2160f7f9
+# %% ../../nbs/sampling/products.ipynb #3463eeec
 def _by_rows(inputs: Tensor, few: Product, many: Product) -> Tensor:
-    return (few if inputs.shape[:-1].numel() <= FEW_ROWS else many)(inputs)
+    product = few if inputs.shape[:-1].numel() <= FEW_ROWS else many
+    return product(inputs)
 
 
-def prepare_products(runner: Model, dtype: torch.dtype, done: Container[nn.Module] = ()) -> None:
-    """Change the linear layers of a twin, for many calls with few rows and no gradient."""
-    head, waiting, on_cpu = runner.get_output_embeddings(), [runner], device_of(runner).type == "cpu"
+def prepare_products(view: Model, dtype: torch.dtype, done: Container[nn.Module] = ()) -> None:
+    """Change the linear layers of a `compute_view`, for many calls with few rows and no gradient."""
+    head = view.get_output_embeddings()
+    on_cpu = device_of(view).type == "cpu"
+    merge_lora = on_cpu and dtype == torch.float32
+    waiting = [view]
     while waiting:
         layer = waiting.pop()
-        matrix = whole_matrix(layer) if type(layer) in LINEAR or (on_cpu and dtype == torch.float32) else None
+        matrix = whole_matrix(layer) if type(layer) in LINEAR or merge_lora else None
         if matrix is None:
             waiting += [child for child in layer.children() if child not in done]
             continue
-        matrix = narrowed(matrix, centre_of(matrix, dtype) if layer is head else None, dtype)
-        few = few_row_product(matrix, None if layer.bias is None else layer.bias.to(dtype))
-        both = on_cpu and layer is not head
-        layer.forward = partial(_by_rows, few=few, many=copy.copy(layer).forward) if both else few
+        centre = centre_of(matrix, dtype) if layer is head else None
+        matrix = narrowed(matrix, centre, dtype)
+        bias = None if layer.bias is None else layer.bias.to(dtype)
+        few = few_row_product(matrix, bias)
+        if on_cpu and layer is not head:
+            layer.forward = partial(_by_rows, few=few, many=copy.copy(layer).forward)
+        else:
+            layer.forward = few

@@ -5,62 +5,100 @@
 # %% auto #0
 __all__ = ['base_url', 'Client']
 
-# %% ../../nbs/sampling/vllm_client.ipynb #6ff25c96
-import json
+# %% ../../nbs/sampling/vllm_client.ipynb #4b7fadd3
 import os
 import re
+import ssl
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
+
+import httpx2
 
 from ..errors import ConfigError, StateError
 from ._drawing import Request, SampledTokens, SamplingParams
 from ._vllm_requests import GO_ON, checked, request_options
 
-# %% ../../nbs/sampling/vllm_client.ipynb #845e84e6
+# %% ../../nbs/sampling/vllm_client.ipynb #0a41051a
 def base_url(url: object) -> str:
+    """The server's address, with no `/v1` and no slash at its end."""
     try:
         parts = urlsplit(url if isinstance(url, str) else "")
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc
     except ValueError:
-        sound = False
-    if not sound:
+        is_valid = False
+    if not is_valid:
         raise ConfigError("url must be the server's address, such as 'http://127.0.0.1:8000', with no password in it.")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+    path = parts.path.rstrip("/").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc}{path}"
 
-# %% ../../nbs/sampling/vllm_client.ipynb #74e51201
-_QUICK, _AT_ONCE = 30.0, 256  # seconds; requests
+# %% ../../nbs/sampling/vllm_client.ipynb #27f10ae9
+def _complaint(route: str, status: int, text: str) -> str:
+    """The end of a sentence that begins "The server at ..."."""
+    route = route.partition("?")[0]
+    if status == 404 and not route.startswith("/v1/"):
+        return f"has no route {route}, so it cannot take weights. Start vLLM 0.32 or newer with VLLM_SERVER_DEV_MODE=1."
+    if status == 401:
+        return "wants its API key. Put it in the environment variable VLLM_API_KEY."
+    words = re.sub(r"\s+", " ", text)[:400]
+    return f"answered {route} with status {status}: {words}"
+
+# %% ../../nbs/sampling/vllm_client.ipynb #2ebcbd74
+@cache
+def _ssl_context() -> ssl.SSLContext:
+    """Made once: httpx would read the system's certificates for every request, even one to an http address."""
+    return ssl.create_default_context()
+
+
+def _request(url: str, body: object, timeout: float) -> httpx2.Response:
+    """A GET, or a POST if there is a `body`."""
+    key = os.environ.get("VLLM_API_KEY", "").strip()
+    return httpx2.request(
+        "GET" if body is None else "POST",
+        url,
+        json=body,
+        headers={"Authorization": f"Bearer {key}"} if key else None,
+        timeout=timeout,
+        verify=_ssl_context(),
+        trust_env=False,
+        follow_redirects=False,
+    )
+
+# %% ../../nbs/sampling/vllm_client.ipynb #c38e75e7
+_QUICK_TIMEOUT = 30.0  # seconds
+_PARALLEL_REQUESTS = 256
 
 
 @dataclass(frozen=True)
 class Client:
+    """Owns a server's address and time limit, and turns each way in which a call fails into a `StateError`."""
+
     url: str
     timeout: float
 
     def call(self, route: str, body: object = None, *, quick: bool = False) -> Any:
         """The server's JSON answer to a GET, or to a POST if there is a `body`."""
-        limit = min(self.timeout, _QUICK) if quick else self.timeout
+        timeout = min(self.timeout, _QUICK_TIMEOUT) if quick else self.timeout
         try:
-            status, text = _exchange(self.url + route, body, limit)
-        except TimeoutError as error:
+            response = _request(self.url + route, body, timeout)
+        except httpx2.TimeoutException as error:
             raise StateError(
-                f"The vLLM server at {self.url} did not answer within {limit:g} s. "
+                f"The vLLM server at {self.url} did not answer within {timeout:g} s. "
                 f"Restart it if it hangs; if it is only slow, raise timeout. {GO_ON}"
             ) from error
-        except (OSError, HTTPException) as error:
+        except (httpx2.RequestError, httpx2.InvalidURL) as error:
             raise StateError(
                 f"The vLLM server at {self.url} is down or was cut off ({error!r}). "
                 f"Start it, wait until it is ready, and try again. {GO_ON}"
             ) from error
-        try:
-            if status == 200:
-                return json.loads(text or "null")
-        except ValueError:
-            pass
-        raise StateError(f"The server at {self.url} {_complaint(route, status, text)} {GO_ON}")
+        if response.status_code == 200:
+            with suppress(ValueError):
+                return response.json() if response.content else None
+        raise StateError(f"The server at {self.url} {_complaint(route, response.status_code, response.text)} {GO_ON}")
 
     def label(self) -> object:
         """What the last writer called the server's weights. A restart forgets it."""
@@ -71,38 +109,21 @@ class Client:
         self.call("/update_weight_version", {"new_version": label}, quick=True)
 
     def draw(self, requests: Sequence[Request], params: SamplingParams, salt: str) -> list[SampledTokens]:
-        def one(request: Request) -> SampledTokens:
-            wishes = {"cache_salt": salt, "return_token_ids": True, "return_tokens_as_token_ids": True}
-            answer = self.call("/v1/completions", {"prompt": request.ids, **wishes, **request_options(request, params)})
-            choice = answer["choices"][0]
-            return checked(choice["token_ids"] or [], (choice["logprobs"] or {}).get("token_logprobs", []), params)
-
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        """A completion for each request. Only what was cached under `salt` is reused."""
+        pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
         try:
-            return list(pool.map(one, requests))
+            return list(pool.map(lambda request: self._draw_one(request, params, salt), requests))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # an interrupt need not wait for the server
 
-
-def _exchange(url: str, body: object, limit: float) -> tuple[int, str]:
-    parts, headers = urlsplit(url), {"Content-Type": "application/json"}
-    if key := os.environ.get("VLLM_API_KEY"):
-        headers["Authorization"] = f"Bearer {key}"
-    connection = (HTTPSConnection if parts.scheme == "https" else HTTPConnection)(parts.netloc, timeout=limit)
-    try:
-        method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        connection.request(method, parts._replace(scheme="", netloc="").geturl(), data, headers)
-        response = connection.getresponse()
-        return response.status, response.read().decode(errors="replace")
-    finally:
-        connection.close()
-
-# %% ../../nbs/sampling/vllm_client.ipynb #4aaea8dc
-def _complaint(route: str, status: int, text: str) -> str:
-    route = route.partition("?")[0]
-    if status == 404 and not route.startswith("/v1/"):
-        return f"has no route {route}, so it cannot take weights. Start vLLM 0.32 or newer with VLLM_SERVER_DEV_MODE=1."
-    if status == 401:
-        return "wants its API key. Put it in the environment variable VLLM_API_KEY."
-    words = re.sub(r"\s+", " ", text)[:400]
-    return f"answered {route} with status {status}: {words}"
+    def _draw_one(self, request: Request, params: SamplingParams, salt: str) -> SampledTokens:
+        body = {
+            "prompt": request.ids,
+            "cache_salt": salt,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            **request_options(request, params),
+        }
+        choice = self.call("/v1/completions", body)["choices"][0]
+        logprobs = choice["logprobs"] or {}
+        return checked(choice["token_ids"] or [], logprobs.get("token_logprobs", []), params)

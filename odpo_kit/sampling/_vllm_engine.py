@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIXED', 'generators_kept', 'settings_kept', 'import_vllm', 'check_harmless', 'engine_config', 'Engine']
 
-# %% ../../nbs/sampling/vllm_engine.ipynb #3ff2df21
+# %% ../../nbs/sampling/vllm_engine.ipynb #c56b6b10
 import gc
 import os
 import random
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from transformers import PreTrainedConfig
 
 from ..errors import ModelError, _require
 from ..models._copies import WeightsVersion
@@ -27,21 +28,25 @@ from ._drawing import Request, SampledTokens, SamplingParams
 from ._engine_weights import plain_config, streaming
 from ._vllm_requests import checked, request_options
 
-# %% ../../nbs/sampling/vllm_engine.ipynb #f1e163e3
+# %% ../../nbs/sampling/vllm_engine.ipynb #611df0b5
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
+    """Put the global random generators back as they were."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     # Reading a GPU's generator costs no memory on it, and the engine seeds them all.
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_available() else 0)):
+    with torch.random.fork_rng(devices=range(gpus)):
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
-# %% ../../nbs/sampling/vllm_engine.ipynb #8758b0ee
+# %% ../../nbs/sampling/vllm_engine.ipynb #c1efa056
 @contextmanager
 def settings_kept() -> Iterator[None]:
+    """Undo what a starting engine changes in torch and in the environment."""
     with ExitStack() as undo:
         undo.callback(_restore_variables, dict(os.environ))
         undo.callback(setattr, torch, "set_num_threads", torch.set_num_threads)
@@ -58,15 +63,18 @@ def _restore_variables(before: Mapping[str, str]) -> None:
             del os.environ[name]
     os.environ.update(before)
 
-# %% ../../nbs/sampling/vllm_engine.ipynb #7793fb60
+# %% ../../nbs/sampling/vllm_engine.ipynb #c70decd4
 def import_vllm() -> ModuleType:
+    """The vllm package, quiet by default."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     return _require("vllm", "vllm")
 
-# %% ../../nbs/sampling/vllm_engine.ipynb #4d9d17a4
+# %% ../../nbs/sampling/vllm_engine.ipynb #6ab86d21
 def check_harmless(model: Model, options: Mapping[str, Any]) -> None:
-    vllm, (name,) = import_vllm(), plain_config(model).architectures
+    """Refuse a model whose class this version of vLLM would patch."""
+    vllm = import_vllm()
+    (name,) = plain_config(model).architectures
     if tuple(vllm.__version_tuple__[:2]) >= (0, 35):
         return
     module = getattr(vllm.ModelRegistry.models.get(name), "module_name", "transformers")
@@ -76,8 +84,9 @@ def check_harmless(model: Model, options: Mapping[str, Any]) -> None:
             "policy. Install vLLM 0.35 or newer, or use VLLMServerSampler."
         )
 
-# %% ../../nbs/sampling/vllm_engine.ipynb #141a9450
-def engine_config(model: Model) -> Any:
+# %% ../../nbs/sampling/vllm_engine.ipynb #137e16bc
+def engine_config(model: Model) -> PreTrainedConfig:
+    """The config that an engine on this machine is built from."""
     import_vllm()
     from vllm.platforms import current_platform
 
@@ -94,17 +103,22 @@ FIXED = {
     "data_parallel_size": 1,
 }
 
-# %% ../../nbs/sampling/vllm_engine.ipynb #e9563668
+# %% ../../nbs/sampling/vllm_engine.ipynb #61bdc1aa
 class Engine:
+    """Owns one `vllm.LLM`, the process groups it made, and the record of whose weights it holds."""
+
     def __init__(self) -> None:
         self._llm: Any = None
-        self._stamp: WeightsVersion | None = None
-        self._salt, self._untied = "", False
+        self._weights_version: WeightsVersion | None = None
+        self._salt = ""
+        self._untied = False
         self._gpu = -1  # no GPU
         self._made_group = not dist.is_initialized()
 
-    def start(self, config: Any, options: Mapping[str, Any], alone: bool) -> None:
-        vllm, self._untied = import_vllm(), not config.tie_word_embeddings
+    def start(self, config: PreTrainedConfig, options: Mapping[str, Any], alone: bool) -> None:
+        """Start with placeholder weights. Unless it is `alone`, every process must call this together."""
+        vllm = import_vllm()
+        self._untied = not config.tie_word_embeddings
         with settings_kept(), tempfile.TemporaryDirectory() as folder:
             os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # tensors cannot be passed to another process
             config.save_pretrained(folder)
@@ -114,35 +128,40 @@ class Engine:
             self._gpu = torch.cuda.current_device() if torch.cuda.is_available() else -1
 
     @property
-    def longest(self) -> int:
+    def max_model_len(self) -> int:
         return int(self._llm.llm_engine.model_config.max_model_len)
 
     def holds(self, model: Model) -> bool:
-        return self._stamp is not None and self._stamp.matches(model)
+        """Whether the engine has the weights that `model` has now."""
+        return self._weights_version is not None and self._weights_version.matches(model)
 
     def load(self, model: Model) -> None:
-        self._stamp, self._salt = None, uuid.uuid4().hex
+        """Take the weights of `model`, and forget what was cached."""
+        self._weights_version = None
+        self._salt = uuid.uuid4().hex
         with streaming(model, self._untied) as weights, torch.cuda.device(self._gpu):
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self._llm.reset_prefix_cache()
-        self._stamp = WeightsVersion(model)
+        self._weights_version = WeightsVersion(model)
 
     def draw(self, requests: Sequence[Request], params: SamplingParams) -> list[SampledTokens]:
+        """A completion for each request, with the engine's log-probs."""
         if not requests:
             return []
         prompts = [{"prompt_token_ids": request.ids, "cache_salt": self._salt} for request in requests]
-        kind = import_vllm().SamplingParams
-        options = [kind(detokenize=False, **request_options(request, params)) for request in requests]
+        vllm = import_vllm()
+        options = [vllm.SamplingParams(detokenize=False, **request_options(request, params)) for request in requests]
         with torch.cuda.device(self._gpu):
             outputs = [result.outputs[0] for result in self._llm.generate(prompts, options, use_tqdm=False)]
         return [checked(output.token_ids, _logps(output), params) for output in outputs]
 
     def stop(self) -> None:
+        """Free the engine's memory and its own process groups."""
         from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
         if self._llm is not None:
             self._llm.llm_engine.engine_core.engine_core.model_executor.shutdown()
-        self._llm = self._stamp = None
+        self._llm = self._weights_version = None
         destroy_model_parallel()
         if self._made_group:
             destroy_distributed_environment()
@@ -152,4 +171,5 @@ class Engine:
 
 
 def _logps(output: Any) -> list[float]:
+    """The log-prob of each drawn token in one of vLLM's outputs."""
     return [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['VLLMSampler']
 
-# %% ../../nbs/sampling/vllm_sampler.ipynb #f178eaef
+# %% ../../nbs/sampling/vllm_sampler.ipynb #36fcc202
 import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 from ..errors import ConfigError, OdpoError, StateError, _suggest
 from ..models._compute import Compute
@@ -18,19 +20,22 @@ from ..models._loading import Model, Tokenizer
 from ..models._processes import Processes
 from ._drawing import Request, SampledTokens, SamplingParams
 from ._engine_weights import check_servable
-from ._sampler import BuiltInSampler, Sampler
+from ._sampler import BuiltInSampler, Sampler, SessionCall
 from ._vllm_engine import FIXED, Engine, check_harmless, engine_config, generators_kept, import_vllm
-from ._vllm_requests import GO_ON, check_room
+from ._vllm_requests import GO_ON, check_not_nested, check_room
 
-# %% ../../nbs/sampling/vllm_sampler.ipynb #2d862fd6
+# %% ../../nbs/sampling/vllm_sampler.ipynb #41bfeed4
 class _Slot:
+    """Owns this process's one engine, and knows which sampler used it last."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.user: Sampler | None = None
         self._engine: Engine | None = None
         self._made_for: object = None
 
-    def engine(self, config: Any, options: dict[str, Any], processes: Processes) -> Engine:
+    def engine(self, config: PreTrainedConfig, options: dict[str, Any], processes: Processes) -> Engine:
+        """An engine for this config and these options, started anew if need be."""
         wanted = (config.to_dict(), options)
         if self._engine is None or self._made_for != wanted:
             self.empty()
@@ -42,6 +47,7 @@ class _Slot:
 
     @contextmanager
     def attempt(self, action: str) -> Iterator[None]:
+        """Stop the engine if the block fails, and say what failed."""
         try:
             yield
         except BaseException as error:
@@ -51,19 +57,35 @@ class _Slot:
             raise StateError(f"vLLM failed to {action}. {type(error).__name__}: {error}\n{GO_ON}") from error
 
     def empty(self) -> None:
-        engine, self._engine, self.user = self._engine, None, None
+        """Stop the engine, if there is one."""
+        engine = self._engine
+        self._engine = None
+        self.user = None
         if engine is not None:
             engine.stop()
 
 
 _SLOT = _Slot()
 
-# %% ../../nbs/sampling/vllm_sampler.ipynb #edee5b58
+# %% ../../nbs/sampling/vllm_sampler.ipynb #a7e53d8a
 _CHOSEN_HERE = {*FIXED, "model", "tokenizer", "distributed_executor_backend"}
 
 
 class VLLMSampler(BuiltInSampler):
-    """Samples with a vLLM engine in this process. `engine_options` go to `vllm.LLM`."""
+    """Samples with a vLLM engine in this process, always on the policy's current weights. Needs the `vllm` extra.
+
+    The engine starts with the first batch and stops at `close`. A process has one engine, which its samplers share.
+
+    Args:
+        gpu_memory_utilization: The share of the GPU for the engine's copy of the weights and its cache.
+        **engine_options: Passed to `vllm.LLM`. `dtype` defaults to the session's precision, and `max_model_len` to
+            as much as fits.
+
+    Example:
+        # needs vLLM and a GPU
+        sampler = VLLMSampler(0.3, max_model_len=2048)
+        Session(model, prompts, reward, tokenizer=tokenizer, sampler=sampler).step()
+    """
 
     def __init__(self, gpu_memory_utilization: float = 0.55, **engine_options: Any) -> None:
         if not isinstance(gpu_memory_utilization, int | float) or not 0 < gpu_memory_utilization <= 1:
@@ -79,6 +101,16 @@ class VLLMSampler(BuiltInSampler):
         self._options = {"gpu_memory_utilization": gpu_memory_utilization, **engine_options}
 
     def check(self, model: Model, tokenizer: Tokenizer) -> None:
+        """Refuse a model that vLLM cannot run, an unknown engine option, or a machine with no vLLM.
+
+        Args:
+            model: The policy.
+            tokenizer: Not used, since the engine works on ids.
+
+        Example:
+            # needs vLLM
+            VLLMSampler().check(model, tokenizer)
+        """
         check_servable(model)
         with generators_kept():
             check_harmless(model, self._options)
@@ -87,23 +119,51 @@ class VLLMSampler(BuiltInSampler):
             if name not in known:
                 raise ConfigError(f"vLLM has no engine option {name!r}. {_suggest(name, known)}")
 
+    def close(self) -> None:
+        """Stop the engine, if this sampler used it last. The next batch starts a new one.
+
+        Example:
+            sampler = VLLMSampler(0.3)
+            sampler.close()
+        """
+        with _SLOT.lock:
+            if _SLOT.user is self:
+                _SLOT.empty()
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"{type(self).__name__}({options})"
+
+    def _engine(self, model: Model, compute: Compute, processes: Processes) -> Engine:
+        """The process's engine, made ready for `model`. The caller holds the slot's lock."""
+        options = {"dtype": str(compute.dtype).removeprefix("torch."), "max_model_len": -1, **self._options}
+        engine = _SLOT.engine(engine_config(model), options, processes)
+        _SLOT.user = self
+        return engine
+
     def _draw(
         self, model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, processes: Processes
     ) -> list[SampledTokens]:
-        options = {"dtype": str(compute.dtype).removeprefix("torch."), "max_model_len": -1, **self._options}
+        check_not_nested(self)
         with _SLOT.lock, generators_kept():
-            engine, _SLOT.user = _SLOT.engine(engine_config(model), options, processes), self
-            check_room(requests, params, min(processes.each(lambda: engine.longest)))
+            engine = self._engine(model, compute, processes)
+            check_room(requests, params, min(processes.each(lambda: engine.max_model_len)))
             with _SLOT.attempt("take the policy's weights"):
                 if not all(processes.each(lambda: engine.holds(model))):
                     processes.each(lambda: engine.load(model))
             with _SLOT.attempt("sample"):
                 return processes.map(lambda share: engine.draw(share, params), requests)
 
-    def close(self) -> None:
+    def _share_out(
+        self, model: Model, requests: Sequence[Request], params: SamplingParams, call: SessionCall
+    ) -> list[SampledTokens]:
+        if call.processes.count == 1:
+            return super()._share_out(model, requests, params, call)
         with _SLOT.lock:
-            if _SLOT.user is self:
-                _SLOT.empty()
-
-    def __repr__(self) -> str:
-        return f"VLLMSampler({', '.join(f'{name}={value!r}' for name, value in self._options.items())})"
+            with generators_kept():
+                self._engine(model, call.compute, call.processes)
+            try:
+                return super()._share_out(model, requests, params, call)
+            except BaseException:
+                _SLOT.empty()  # one process may have lost its engine, and they can only start together
+                raise

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VLLMServerSampler']
 
-# %% ../../nbs/sampling/vllm_server.ipynb #077fdb51
+# %% ../../nbs/sampling/vllm_server.ipynb #4f05c425
 import math
 import os
 import re
@@ -14,7 +14,6 @@ import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from ..errors import ConfigError, ModelError, StateError, StorageError
 from ..models._compute import Compute
@@ -31,48 +30,57 @@ from ..models._loading import Model, Tokenizer
 from ..models._processes import Processes
 from ._drawing import Request, SampledTokens, SamplingParams
 from ._engine_weights import Weights, check_servable, plain_config, streaming
-from ._sampler import BuiltInSampler
+from ._sampler import BuiltInSampler, SessionCall, generate_checked
 from ._vllm_client import Client, base_url
-from ._vllm_requests import GO_ON, check_room
+from ._vllm_requests import GO_ON, check_not_nested, check_room
 
-# %% ../../nbs/sampling/vllm_server.ipynb #5a5463c8
-_NO_MATTER = re.compile(
+# %% ../../nbs/sampling/vllm_server.ipynb #18c5e06c
+_IRRELEVANT_FIELD = re.compile(
     r"^(_|output_|summary_|task_|tie_word)|drop|token_id|label|version|dtype|architectures|use_cache|return_|initializer"
 )
 
 
-def _differences(ours: Any, theirs: Any) -> list[str]:
+def _differences(ours: PreTrainedConfig, theirs: PreTrainedConfig) -> list[str]:
+    """In words, each way in which the server's config would give other logits than the policy's."""
     if ours.model_type != theirs.model_type:
         return [f"it is a {theirs.model_type} model and the policy a {ours.model_type}"]
-    here, there = ours.to_dict(), theirs.to_dict()
-    names = [name for name in here if name in there and not _NO_MATTER.search(name) and here[name] != there[name]]
-    found = [] if not getattr(theirs, "quantization_config", None) else ["its checkpoint is quantized"]
-    for name in names:
+    found = ["its checkpoint is quantized"] if getattr(theirs, "quantization_config", None) else []
+    here = ours.to_dict()
+    there = theirs.to_dict()
+    for name in here:
+        if name not in there or _IRRELEVANT_FIELD.search(name) or here[name] == there[name]:
+            continue
         if name in ours.sub_configs:
             found += _differences(getattr(ours, name), getattr(theirs, name))
         else:
             found.append(f"its {name} is {there[name]!r} and the policy's {here[name]!r}")
     return found
 
-# %% ../../nbs/sampling/vllm_server.ipynb #9da06b3d
+# %% ../../nbs/sampling/vllm_server.ipynb #cbfc5ffd
 class _Served(NamedTuple):
+    """What a server said of its model."""
+
     dtype: torch.dtype
-    longest: int
+    max_model_len: int
     untied: bool
 
 
 def _inspect(client: Client, model: Model) -> _Served:
+    """Ask the server what it runs, and refuse it unless it can take the weights of `model`."""
     client.label()  # a server that is down or hangs shows here, within the short time limit
     try:
         settings = client.call("/server_info?config_format=json")["vllm_config"]
-        served, load_format = settings["model_config"], settings["load_config"]["load_format"]
+        served = settings["model_config"]
+        load_format = settings["load_config"]["load_format"]
         on_cpu = settings["device_config"].get("device") == "cpu"
     except (KeyError, TypeError) as error:
         raise StateError(f"The server at {client.url} does not answer as vLLM does. Check the address.") from error
     if served["logprobs_mode"] != "raw_logprobs" or load_format == "dummy":
         raise ConfigError(f"Start the vLLM server at {client.url} without --logprobs-mode and --load-format.")
-    ours, theirs = plain_config(model, untie=on_cpu), _config_of(served, client.url)
-    if found := _differences(ours, theirs):
+    ours = plain_config(model, untie=on_cpu)
+    theirs = _config_of(served, client.url)
+    found = _differences(ours, theirs)
+    if found:
         raise ModelError(
             f"The vLLM server at {client.url} serves another model, {served['model']!r}: {'; '.join(found[:3])}. "
             "Start it on the policy's model, or on a folder from session.save_pretrained(folder, merge_adapter=True)."
@@ -85,10 +93,12 @@ def _inspect(client: Client, model: Model) -> _Served:
             """Start it with --hf-overrides '{"tie_word_embeddings": false}'."""
         )
     untied = not tied or bool(served.get("word_embeddings_untied_by_checkpoint"))
-    return _Served(getattr(torch, served["dtype"].removeprefix("torch.")), served["max_model_len"], untied)
+    dtype = getattr(torch, served["dtype"].removeprefix("torch."))
+    return _Served(dtype, served["max_model_len"], untied)
 
 
-def _config_of(served: dict[str, Any], url: str) -> Any:
+def _config_of(served: dict[str, Any], url: str) -> PreTrainedConfig:
+    """The config of the served model, with the server's overrides."""
     name = served.get("hf_config_path") or served["model"]
     try:
         config = AutoConfig.from_pretrained(name, revision=served.get("revision"), trust_remote_code=False)
@@ -101,98 +111,86 @@ def _config_of(served: dict[str, Any], url: str) -> Any:
         config.update(served["hf_overrides"])
     return config
 
-# %% ../../nbs/sampling/vllm_server.ipynb #e7ecb94f
+# %% ../../nbs/sampling/vllm_server.ipynb #47dc79b1
 def _write(weights: Weights, folder: Path, dtype: torch.dtype, most_bytes: int = 2**30) -> None:
+    """Write `weights` into `folder`, in files of about `most_bytes`."""
     part: dict[str, Tensor] = {}
     size = 0
     for name, value in weights:
         if size + value.nbytes > most_bytes and part:
             _save(part, folder)
-            part, size = {}, 0
-        kind = dtype if value.is_floating_point() and value.ndim > 1 else value.dtype
-        part[name] = value.to("cpu", kind, copy=True).contiguous()
+            part = {}
+            size = 0
+        is_matrix = value.is_floating_point() and value.ndim > 1
+        part[name] = value.to("cpu", dtype if is_matrix else value.dtype, copy=True).contiguous()
         size += part[name].nbytes
     _save(part, folder)
 
 
 def _save(part: dict[str, Tensor], folder: Path) -> None:
-    path = folder / f"model-{len(list(folder.iterdir())):05}.safetensors"
+    number = len(list(folder.iterdir()))
+    path = folder / f"model-{number:05}.safetensors"
     save_file(part, path, {"format": "pt"})
     path.chmod(0o644)
 
-# %% ../../nbs/sampling/vllm_server.ipynb #8807f710
+# %% ../../nbs/sampling/vllm_server.ipynb #bed40774
 class _Sent(NamedTuple):
+    """The weights that were last sent, and the server that took them."""
+
     label: str
-    stamp: WeightsVersion
+    weights_version: WeightsVersion
     served: _Served
     config: dict[str, Any]
 
 
-_TURNS: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # sessions in one process queue for a server
+class _RemoteEngine:
+    """Owns the record of which weights a server holds, sends it new ones, and trusts only samples drawn with them."""
 
-
-class VLLMServerSampler(BuiltInSampler):
-    """Samples with the vLLM server at `url`, and overwrites its weights with the policy's.
-
-    `weights_dir` is a folder that the server sees under the same path; by default the system's temporary one.
-    `timeout` is the longest wait for one answer, in seconds.
-    """
-
-    def __init__(self, url: str, *, weights_dir: str | os.PathLike[str] | None = None, timeout: float = 300) -> None:
-        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-            raise ConfigError(f"timeout must be a number of seconds above 0; got {timeout!r}.")
-        if not isinstance(weights_dir, str | os.PathLike | None):
-            raise ConfigError(f"weights_dir must be the path of a folder; got {weights_dir!r}.")
-        self._client = Client(base_url(url), timeout)
-        self._folder = None if weights_dir is None else Path(weights_dir).expanduser().absolute()
+    def __init__(self, client: Client, weights_dir: Path | None) -> None:
+        self._client = client
+        self._weights_dir = weights_dir
         self._sent: _Sent | None = None
 
-    def check(self, model: Model, tokenizer: Tokenizer) -> None:
-        check_servable(model)
-        _inspect(self._client, model)
+    def holds(self, model: Model) -> bool:
+        """Whether the server has the weights that `model` has now."""
+        sent = self._sent
+        return sent is not None and sent.weights_version.matches(model) and self._client.label() == sent.label
 
-    def _check(self, model: Model, tokenizer: Tokenizer, processes: Processes) -> None:
-        processes.on_main(lambda: self.check(model, tokenizer))
-
-    def _draw(
-        self, model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, processes: Processes
-    ) -> list[SampledTokens]:
-        def send(served: _Served) -> None:
-            with streaming(model, served.untied) as weights:
-                if processes.is_main:
-                    self._send(model, weights, served)
-
-        with _TURNS[self._client.url]:
-            if not processes.on_main(lambda: self._is_current(model)):
-                processes.each(partial(send, processes.on_main(lambda: self._served(model))))
-            return processes.on_main(lambda: self._sample(requests, params))
-
-    def _is_current(self, model: Model) -> bool:
-        return self._sent is not None and self._sent.stamp.matches(model) and self._client.label() == self._sent.label
-
-    def _served(self, model: Model) -> _Served:
-        last = self._sent
-        if last is not None and last.config == plain_config(model).to_dict() and self._client.label() == last.label:
-            return last.served  # still the server that was inspected
+    def served(self, model: Model) -> _Served:
+        """What the server runs. It is inspected again if it or the policy's config has changed."""
+        sent = self._sent
+        if sent is not None and sent.config == plain_config(model).to_dict() and self._client.label() == sent.label:
+            return sent.served
         return _inspect(self._client, model)
 
-    def _send(self, model: Model, weights: Weights, served: _Served) -> None:
-        self._sent, label = None, f"odpo-kit-{uuid.uuid4().hex}"
+    def load(self, model: Model, weights: Weights, served: _Served) -> None:
+        """Send the `weights` of `model` through a temporary folder, under a new label."""
+        self._sent = None
+        label = f"odpo-kit-{uuid.uuid4().hex}"
         try:
-            if self._folder:
-                self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix="odpo-kit-weights-", dir=self._folder) as folder:
-                if self._folder:
+            if self._weights_dir:
+                self._weights_dir.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix="odpo-kit-weights-", dir=self._weights_dir) as folder:
+                if self._weights_dir:
                     os.chmod(folder, 0o755)  # the server may run as another user; weights_dir decides who gets in
                 _write(weights, Path(folder), served.dtype)
-                self._load(folder, label)
+                self._reload(folder, label)
         except (OSError, SafetensorError) as error:
             raise StorageError(
                 f"Cannot write the weights for the vLLM server: {error}. Give a weights_dir with room for the model."
             ) from error
         self._sent = _Sent(label, WeightsVersion(model), served, plain_config(model).to_dict())
 
-    def _load(self, folder: str, label: str) -> None:
+    def draw(self, requests: Sequence[Request], params: SamplingParams) -> list[SampledTokens]:
+        """A completion for each request, from the weights that were last sent."""
+        assert self._sent is not None
+        check_room(requests, params, self._sent.served.max_model_len)
+        drawn = self._client.draw(requests, params, self._sent.label)
+        if self._client.label() != self._sent.label:
+            raise self._overwritten()
+        return drawn
+
+    def _reload(self, folder: str, label: str) -> None:
         self._client.set_label(label)  # first, so that another run sees from now on that its weights are gone
         try:
             self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
@@ -206,19 +204,79 @@ class VLLMServerSampler(BuiltInSampler):
             raise self._overwritten()
         self._client.call("/reset_prefix_cache", {}, quick=True)
 
-    def _sample(self, requests: Sequence[Request], params: SamplingParams) -> list[SampledTokens]:
-        assert self._sent is not None
-        check_room(requests, params, self._sent.served.longest)
-        drawn = self._client.draw(requests, params, self._sent.label)
-        if self._client.label() != self._sent.label:
-            raise self._overwritten()
-        return drawn
-
     def _overwritten(self) -> StateError:
         return StateError(
             f"The vLLM server at {self._client.url} was restarted or given other weights during this batch, so its "
             f"samples were thrown away. Give each run a server of its own, and try again. {GO_ON}"
         )
 
+# %% ../../nbs/sampling/vllm_server.ipynb #9266d46e
+_TURNS: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # sessions in one process queue for a server
+
+
+class VLLMServerSampler(BuiltInSampler):
+    """Samples with a vLLM server, and overwrites its weights with the policy's.
+
+    Start the server on the policy's model with `VLLM_SERVER_DEV_MODE=1`, and keep it private: whoever reaches it can
+    replace its weights. The trainer needs no vLLM. Under several processes only the main one talks to the server.
+
+    Args:
+        url: The server's address. It is reached through no proxy. An API key is read from `VLLM_API_KEY`.
+        weights_dir: A folder that the server sees under the same path, with room for one copy of the model.
+            By default the system's temporary folder.
+        timeout: The longest wait for one answer, in seconds.
+
+    Example:
+        # needs a vLLM server
+        sampler = VLLMServerSampler("http://127.0.0.1:8000")
+        Session(model, prompts, reward, tokenizer=tokenizer, sampler=sampler).step()
+    """
+
+    def __init__(self, url: str, *, weights_dir: str | os.PathLike[str] | None = None, timeout: float = 300) -> None:
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise ConfigError(f"timeout must be a number of seconds above 0; got {timeout!r}.")
+        if not isinstance(weights_dir, str | os.PathLike | None):
+            raise ConfigError(f"weights_dir must be the path of a folder; got {weights_dir!r}.")
+        folder = None if weights_dir is None else Path(weights_dir).expanduser().absolute()
+        self._client = Client(base_url(url), timeout)
+        self._engine = _RemoteEngine(self._client, folder)
+
+    def check(self, model: Model, tokenizer: Tokenizer) -> None:
+        """Refuse a model that vLLM cannot run, or a server that is down, has another model or cannot take weights.
+
+        Args:
+            model: The policy, whose config is compared with the server's.
+            tokenizer: Not used, since the server is sent ids.
+
+        Example:
+            # needs a vLLM server
+            VLLMServerSampler("http://127.0.0.1:8000").check(model, tokenizer)
+        """
+        check_servable(model)
+        _inspect(self._client, model)
+
     def __repr__(self) -> str:
-        return f"VLLMServerSampler({self._client.url!r})"
+        return f"{type(self).__name__}({self._client.url!r})"
+
+    def _check(self, model: Model, tokenizer: Tokenizer, processes: Processes) -> None:
+        processes.on_main(lambda: self.check(model, tokenizer))
+
+    def _draw(
+        self, model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, processes: Processes
+    ) -> list[SampledTokens]:
+        def send(served: _Served) -> None:
+            with streaming(model, served.untied) as weights:
+                if processes.is_main:
+                    self._engine.load(model, weights, served)
+
+        check_not_nested(self)
+        with _TURNS[self._client.url]:
+            if not processes.on_main(lambda: self._engine.holds(model)):
+                served = processes.on_main(lambda: self._engine.served(model))
+                processes.each(lambda: send(served))
+            return processes.on_main(lambda: self._engine.draw(requests, params))
+
+    def _share_out(
+        self, model: Model, requests: Sequence[Request], params: SamplingParams, call: SessionCall
+    ) -> list[SampledTokens]:
+        return call.processes.on_main(lambda: generate_checked(model, requests, params, call))

@@ -11,6 +11,7 @@ from odpo_kit.errors import ConfigError, DataError, StateError
 from odpo_kit.sampling import Sampler, SamplingParams, TorchSampler
 from tests import tiny
 from tests.models.test_logps import with_lora
+from tests.processes.test_two_processes import free_port, launch
 from tests.sampling.samplers import Plain, Wrapping
 
 
@@ -211,3 +212,9 @@ def test_sampling_params_refuse_values_out_of_range(wrong):
 def test_sampling_params_are_keyword_only():
     with pytest.raises(TypeError, match="positional"):
         SamplingParams(4)
+
+
+@pytest.mark.slow
+def test_own_samplers_on_two_processes_with_whole_and_sharded_weights():
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    launch(*torchrun, "--master-port", free_port(), "-m", "tests.sampling.two_processes")

@@ -1,6 +1,7 @@
 """What the vLLM samplers send and refuse. tests/vllm_engine has the tests that need an engine."""
 
 import json
+import socket
 import sys
 import threading
 import weakref
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM
 from odpo_kit.errors import ConfigError, MissingExtraError, ModelError, StateError
 from odpo_kit.sampling import VLLMSampler, VLLMServerSampler
 from odpo_kit.sampling._engine_weights import checkpoint_weights, plain_config
+from odpo_kit.sampling._vllm_client import Client
 from odpo_kit.sampling._vllm_server import _write
 from tests import tiny
 from tests.vllm_engine.engines import free_port
@@ -103,6 +105,7 @@ def test_models_that_vllm_cannot_run_are_refused(make):
         lambda: VLLMServerSampler("127.0.0.1:8000"),
         lambda: VLLMServerSampler("http://127.0.0.1:port"),
         lambda: VLLMServerSampler(8000),
+        lambda: VLLMServerSampler("http://:word@127.0.0.1:8000"),
         lambda: VLLMServerSampler("http://127.0.0.1:8000", timeout=0),
         lambda: VLLMServerSampler("http://127.0.0.1:8000", weights_dir=3),
     ],
@@ -119,10 +122,16 @@ def test_a_server_that_is_down_is_named():
 
 
 @contextmanager
-def answering(status, body):
+def answering(status, body, headers=(), seen=None):
+    """A server with one answer. It adds the headers of each request to `seen`."""
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if seen is not None:
+                seen.append(self.headers)
             self.send_response(status)
+            for header in headers:
+                self.send_header(*header)
             self.end_headers()
             self.wfile.write(body)
 
@@ -150,3 +159,38 @@ def answering(status, body):
 def test_a_server_that_cannot_take_weights_is_refused(status, body, words):
     with answering(status, body) as url, pytest.raises(StateError, match=words):
         tiny.session(sampler=VLLMServerSampler(url))
+
+
+def test_the_server_is_reached_directly_with_its_key(monkeypatch):
+    at_server, at_proxy = [], []
+    with answering(200, b'{"weight_version": "a"}', seen=at_server) as url, answering(200, b"", seen=at_proxy) as proxy:
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
+            monkeypatch.setenv(name, proxy)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("VLLM_API_KEY", "made-up")
+        assert Client(url, 5).label() == "a"
+    assert [headers["Authorization"] for headers in at_server] == ["Bearer made-up"] and not at_proxy
+
+
+def test_a_redirect_is_not_followed():
+    seen = []
+    with (
+        answering(200, b"{}", seen=seen) as elsewhere,
+        answering(307, b"", [("Location", elsewhere)]) as url,
+        pytest.raises(StateError, match="status 307"),
+    ):
+        Client(url, 5).label()
+    assert not seen
+
+
+def test_an_answer_that_breaks_off_is_named():
+    with answering(200, b"{", [("Content-Length", "99")]) as url, pytest.raises(StateError, match="was cut off"):
+        Client(url, 5).label()
+
+
+def test_a_server_that_says_nothing_is_given_up_after_the_timeout():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        sampler = VLLMServerSampler(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.2)
+        with pytest.raises(StateError, match=r"did not answer within 0\.2 s"):
+            tiny.session(sampler=sampler)

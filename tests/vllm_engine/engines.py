@@ -13,7 +13,7 @@ import torch
 from odpo_kit.errors import StateError
 from odpo_kit.models._compute import Compute
 from odpo_kit.models._processes import Processes
-from odpo_kit.sampling import VLLMSampler
+from odpo_kit.sampling import VLLMSampler, VLLMServerSampler
 from odpo_kit.sampling._drawing import Request, SamplingParams
 from odpo_kit.sampling._vllm_client import Client
 from tests import tiny
@@ -30,8 +30,18 @@ LONGEST = 512
 PROMPTS = [[5, 6, 7], [9], list(range(10, 50))]
 
 
-def in_process():
-    return VLLMSampler(enforce_eager=True, max_model_len=LONGEST)
+def in_process(kind=VLLMSampler):
+    return kind(enforce_eager=True, max_model_len=LONGEST)
+
+
+def shortened(url=None):
+    """A user's subclass that keeps two tokens of each completion: of the server's sampler if there is a `url`."""
+
+    class Shortened(VLLMServerSampler if url else VLLMSampler):
+        def generate(self, model, prompt_ids, params, seeds):
+            return [ids[:2] for ids in super().generate(model, prompt_ids, params, seeds)]
+
+    return Shortened(url) if url else in_process(Shortened)
 
 
 def free_port():

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from odpo_kit.errors import ConfigError
-from odpo_kit.sampling import TorchSampler
+from odpo_kit.sampling import SamplingParams, TorchSampler, VLLMServerSampler
 from tests import tiny
-from tests.vllm_engine.engines import LONGEST, PROMPTS, draw, gap
+from tests.vllm_engine.engines import LONGEST, PROMPTS, draw, gap, shortened
 from tests.vllm_engine.policies import ADAPTERS, nudge, policy
 
 pytestmark = pytest.mark.vllm
@@ -103,6 +103,22 @@ def test_a_session_its_fork_and_its_past_each_sample_from_their_own_weights(samp
     session.sample()
     session.rewind(past)
     assert step_gap(session) < 1e-3
+
+
+def test_generate_can_be_called_with_no_session(sampler):
+    model, greedy = policy("lora"), SamplingParams(max_new_tokens=8, temperature=0)
+    expected = TorchSampler().generate(model, PROMPTS, greedy, [0, 1, 2])
+    assert sampler.generate(model, PROMPTS, greedy, [0, 1, 2]) == expected
+    assert sampler.generate(model, [], greedy, []) == []
+
+
+def test_a_session_calls_the_generate_of_a_subclass(sampler, request):
+    session = tiny.session(policy(), sampler=sampler)
+    whole = session.sample().to_frame().completion_ids
+    session.set(
+        sampler=shortened(request.getfixturevalue("server").url if type(sampler) is VLLMServerSampler else None)
+    )
+    assert list(session.step().samples.to_frame().completion_ids) == [ids[:2] for ids in whole] != list(whole)
 
 
 def test_looking_does_not_go_through_the_engine(sampler, sendings):
