@@ -10,7 +10,21 @@ import os
 
 from ..session._attached import Attached
 
-# %% ../../nbs/widgets/attach.ipynb #34252fdf
+# %% ../../nbs/widgets/attach.ipynb #127601fa
 def attach(output_dir: str | os.PathLike[str]) -> Attached:
-    """Watch and steer the run in `output_dir`."""
+    """Watch and steer a run in other processes, or read one that has ended. No model is loaded.
+
+    Args:
+        output_dir: The run's folder, on a disk that both sides see.
+
+    Returns:
+        The run, which shows its dashboard as the last line of a cell and can be given to any panel. It has a
+        session's `status`, `error`, `global_step`, `config`, `history`, `completions` and `events`, and its
+        `pause`, `resume`, `stop`, `save`, `set`, `compare` and `dashboard`.
+
+    Example:
+        # needs a run that writes to runs/first
+        run = attach("runs/first")
+        run.set(beta=0.05)
+    """
     return Attached(output_dir)

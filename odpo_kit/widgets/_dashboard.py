@@ -5,21 +5,53 @@
 # %% auto #0
 __all__ = ['dashboard']
 
-# %% ../../nbs/widgets/dashboard.ipynb #f07daff7
-from ._board import Board, board
-from ._comparison import Comparing
-from ._controls import Controls
-from ._curves import Curves, Trade
-from ._events import Events, Warnings
-from ._held_out import OverTime
-from ._labelling import Labelling
-from ._mix import Mixing
-from ._pairs import PairReader
-from ._part import Watched, is_remote
+# %% ../../nbs/widgets/dashboard.ipynb #f880ffcb
+from collections.abc import Iterable
 
-# %% ../../nbs/widgets/dashboard.ipynb #10b464a9
-def dashboard(session: Watched, *others: Watched) -> Board:
-    """Controls, curves, pairs and comparisons of `session`, live. The curves of `others` are laid over its own."""
-    mixing = [] if any(map(is_remote, (session, *others))) else [Mixing]
-    tabs = [PairReader, Comparing, OverTime, Trade, *mixing, Events]
-    return board([session, *others], [Controls, Warnings, Labelling, Curves], tabs)
+from ..errors import ConfigError
+from ._comparison import ComparisonPanel
+from ._controls import ControlsPanel
+from ._curves import CurvesPanel, RewardVsKLPanel
+from ._events import EventsPanel, WarningsPanel
+from ._held_out import OverTimePanel
+from ._labelling import LabellingPanel
+from ._mix import MixPanel
+from ._pairs import PairsPanel
+from ._panel import Panel
+from ._view import Watched, check_sessions
+from ._widget import Dashboard, show
+
+# %% ../../nbs/widgets/dashboard.ipynb #b0178d5a
+def _panel_classes(panels: Iterable[type[Panel]]) -> list[type[Panel]]:
+    if not isinstance(panels, Iterable):
+        raise ConfigError(f"panels takes a list of classes, as in panels=[MyPanel]; got {panels!r}.")
+    classes = list(panels)
+    for given in classes:
+        if isinstance(given, Panel):
+            raise ConfigError(f"The dashboard makes its panels itself. Pass {type(given).__name__}, without the ().")
+        if not (isinstance(given, type) and issubclass(given, Panel)):
+            raise ConfigError(f"panels takes subclasses of widgets.Panel; got {given!r}.")
+    return classes
+
+
+def dashboard(session: Watched, *others: Watched, panels: Iterable[type[Panel]] = ()) -> Dashboard:
+    """Show the controls, curves, pairs and comparisons of a session, live.
+
+    Args:
+        session: A session, or the run that `attach` returned.
+        *others: More of them. Their curves are laid over the first's, and a row of buttons picks the one to steer.
+        panels: Subclasses of `Panel`. Each gets a tab, before the usual ones.
+
+    Returns:
+        A widget to show as the last line of a cell. The same arguments give the same widget.
+
+    Example:
+        widgets.dashboard(session, session.fork(beta=0.5))
+    """
+    sessions = [session, *others]
+    check_sessions(sessions)
+    tabs = [*_panel_classes(panels), PairsPanel, ComparisonPanel, OverTimePanel, RewardVsKLPanel]
+    if not any(each.monitor.remote for each in sessions):  # mixing needs the weights
+        tabs.append(MixPanel)
+    tabs.append(EventsPanel)
+    return show(sessions, [ControlsPanel, WarningsPanel, LabellingPanel, CurvesPanel], tabs)

@@ -5,83 +5,84 @@
 # %% auto #0
 __all__ = ['write_report']
 
-# %% ../../nbs/widgets/report.ipynb #91c23b76
-import json
+# %% ../../nbs/widgets/report.ipynb #7f1e4759
 import os
 import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 
+import jinja2
+import numpy as np
 from plotly.offline import get_plotlyjs
 
 from ..errors import OdpoError, StorageError
+from ..hooks._monitor import LogReader
 from ..records._text import Html
-from ._charts import Lens, grid, names_in, trade_charts, usual_charts
-from ._comparison import side_by_side, step_span
-from ._events import alert, event_lines, latest_warnings
-from ._held_out import by_prompt, story
-from ._markup import LEGEND, empty, hint, join, number, tag
+from ._assets import asset
+from ._charts import ChartOptions, chart_grid, column_names, reward_vs_kl_charts, usual_charts
+from ._comparison import held_out_prompts, side_by_side, step_span
+from ._events import event_lines, latest_warnings, warning_box
+from ._held_out import evaluations_by_prompt, timeline
+from ._markup import LEGEND, hint, join, number, placeholder, tag
+from ._page import Page
 from ._pairs import listing
-from ._part import Log, Page, View, Watched
-from ._script import DRAWING
-from ._style import CSS
+from ._view import View, Watched
 
-# %% ../../nbs/widgets/report.ipynb #fb87943e
+# %% ../../nbs/widgets/report.ipynb #c6c70d0a
 _FEW = 6
 
 
-def _pairs(session: Watched) -> Html | None:
+def _sample_pairs(session: Watched) -> Html:
     last = session.global_step
-    found = {
-        step: listing(session.monitor.log.completions(step), most=_FEW)[0]
-        for step in (last, (last + 1) // 2, 1)
-        if last
-    }
-    folds = [
-        tag("details", tag("summary", f"Step {step}"), tag("div.odpo-list", duels), open=step == last)
-        for step, duels in found.items()
-        if duels
-    ]
-    return join(folds) or None
+    steps = dict.fromkeys([last, (last + 1) // 2, 1]) if last else {}
+    folds = []
+    for step in steps:
+        if html := listing(session.monitor.log.completions(step), limit=_FEW).html:
+            folds.append(tag("details", tag("summary", f"Step {step}"), tag("div.odpo-list", html), open=step == last))
+    return join(folds)
 
 
-def _stories(log: Log) -> Html | None:
-    frame, numbers = by_prompt(log)
-    groups = [frame[numbers == index] for index in range(min(numbers.nunique(), _FEW))]
-    folds = [
-        tag("details", tag("summary", rows["prompt"].iloc[0]), story(rows, 12), open=not index)
-        for index, rows in enumerate(groups)
-    ]
-    return join(folds) or None
+def _timelines(log: LogReader) -> Html:
+    frame, numbers = evaluations_by_prompt(log)
+    folds = []
+    for index in range(min(numbers.nunique(), _FEW)):
+        rows = frame[numbers == index]
+        folds.append(tag("details", tag("summary", rows["prompt"].iloc[0]), timeline(rows, 12), open=index == 0))
+    return join(folds)
 
-# %% ../../nbs/widgets/report.ipynb #68ff9070
+# %% ../../nbs/widgets/report.ipynb #81e3d483
 def _comparison(session: Watched) -> Html:
-    held = [] if session.monitor.closed else session.monitor.held_out()[:_FEW]
-    prompts: list[object] = [{k: v for k, v in row.items() if k not in ("chosen", "rejected")} for row in held]
-    source = "Held-out prompts" if prompts else "Prompts from training, as plain text"
+    prompts: Sequence[object] = held_out_prompts(session, _FEW)
+    source = "Held-out prompts"
     if not prompts and session.global_step:
-        prompts = list(dict.fromkeys(session.monitor.log.completions(session.global_step)["prompt"]))[:_FEW]
+        trained_on = session.monitor.log.completions(session.global_step)["prompt"]
+        prompts = list(dict.fromkeys(trained_on))[:_FEW]
+        source = "Prompts from training, as plain text"
     if not prompts:
-        return empty("There are no prompts to compare on yet.")
+        return placeholder("There are no prompts to compare on yet.")
+    before = session.global_step
     try:
-        before, comparison = session.global_step, session.compare(prompts)
+        comparison = session.compare(prompts)
     except OdpoError as error:
-        return empty(f"No comparison: {error}")
+        return placeholder(f"No comparison: {error}")
     note = hint(f"{source}, {step_span(before, session.global_step)}. Both models draw the same random numbers.")
     return join([note, tag("div.odpo-list", side_by_side(comparison)), LEGEND])
 
-
-def _table(values: dict[str, str]) -> Html:
+# %% ../../nbs/widgets/report.ipynb #de590c67
+def _table(values: Mapping[str, str]) -> Html:
     return tag("div.odpo-facts", *(tag("div", hint(name), tag("span", value)) for name, value in values.items()))
 
 
-def _last_evaluation(log: Log) -> Html | None:
-    values: dict[str, str] = {}
-    for name in [name for name in log.names() if name.startswith("eval_")]:
-        logged = [
-            (step, value) for step, value in zip(log.column("step"), log.column(name), strict=False) if number(value)
-        ]
-        values |= {name: f"{number(logged[-1][1])} at step {logged[-1][0]:.0f}"} if logged else {}
+def _last_evaluation(log: LogReader) -> Html | None:
+    values = {}
+    for name in log.names():
+        if not name.startswith("eval_"):
+            continue
+        column = log.column(name)
+        logged = np.flatnonzero(~np.isnan(column))
+        if len(logged):
+            values[name] = f"{number(column[logged[-1]])} at step {log.column('step')[logged[-1]]:.0f}"
     return _table(values) if values else None
 
 
@@ -91,69 +92,50 @@ def _options(session: Watched) -> Html:
     return _table({name: str(getattr(value, "__name__", value)) for name, value in values.items()})
 
 
+def _heading(session: Watched) -> Html:
+    model = None if session.monitor.closed else getattr(session, "model", None)
+    name = Path(str(getattr(model, "name_or_path", ""))).name or "Training report"
+    return tag("h1", f"{name}: {session.monitor.label} ", hint(f"at step {session.global_step:,}"))
+
+
 def _body(session: Watched) -> Page:
-    view, log = View([session]), session.monitor.log
-    names = names_in(view)
-    charts = grid(view, dict.fromkeys(usual_charts(names) + trade_charts(names)), Lens(most=2000))
-    key = "Smoothing 0.6, raw values behind. A triangle marks an edit; a band is a 95% interval."
-    sections = {
-        "Curves": join([charts.html, hint(key)]) if charts.figures else None,
+    log = session.monitor.log
+    view = View([session])
+    names = column_names(view)
+    charts = dict.fromkeys(usual_charts(names) + reward_vs_kl_charts(names))
+    grid = chart_grid(view, charts, ChartOptions(max_points=2000))
+    key = hint("Smoothing 0.6, raw values behind. A triangle marks an edit; a band is a 95% interval.")
+    contents = {
+        "Curves": join([grid.html, key]) if charts else None,
         "Policy against reference": _comparison(session),
-        "One prompt over the run": _stories(log),
+        "One prompt over the run": _timelines(log),
         "Latest held-out figures": _last_evaluation(log),
-        "Sample pairs": _pairs(session),
+        "Sample pairs": _sample_pairs(session),
         "Events": event_lines(log),
         "Options, as they stand now": _options(session),
     }
-    policy = None if session.monitor.closed else getattr(session, "model", None)
-    model = Path(str(getattr(policy, "name_or_path", ""))).name
-    head = tag(
-        "h1", f"{model or 'Training report'}: {session.monitor.label} ", hint(f"at step {session.global_step:,}")
-    )
-    parts = [tag("section", tag("h2", title), content) for title, content in sections.items() if content]
-    return Page(tag("main.odpo-board", head, *map(alert, latest_warnings(log).values()), *parts), charts.figures)
+    warnings = map(warning_box, latest_warnings(log).values())
+    sections = [tag("section", tag("h2", title), content) for title, content in contents.items() if content]
+    return Page(tag("main.odpo-dashboard", _heading(session), *warnings, *sections), grid.figures)
 
-# %% ../../nbs/widgets/report.ipynb #8da29823
-_START = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="odpo_kit">'
-_HEAD = """<meta name="viewport" content="width=device-width, initial-scale=1"><title>Training report</title>
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data:">
-<link rel="icon" href="data:,">"""
-_PAGE = """
-:root {color-scheme: light dark} body {max-width: 1120px; margin: 24px auto; padding: 0 20px}
-h1 {font-size: 24px; margin: 0} h2 {font-size: 16px; margin: 18px 0 0} summary {font-weight: 600; padding: 3px 0}
-.odpo-list {max-height: none} .odpo-facts {columns: 300px; column-gap: 32px}
-.odpo-facts div {display: flex; justify-content: space-between; gap: 12px; padding: 2px 0; break-inside: avoid;
-  border-bottom: 1px solid var(--line); overflow-wrap: anywhere}
-"""
-_START_UP = """
-const figures = JSON.parse(document.getElementById("figures").textContent);
-const plots = document.querySelectorAll("[data-plot]");
-const drawAll = () => plots.forEach((el) => paint(Plotly, el, figures[el.dataset.plot]));
-addEventListener("resize", drawAll);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
-tokenTips(document.querySelector("main"));
-drawAll();
-"""
-
-
+# %% ../../nbs/widgets/report.ipynb #ce31589e
 def _document(page: Page) -> str:
-    figures = json.dumps(page.figures).replace("<", "\\u003c")
-    scripts = f"<script>{get_plotlyjs()}</script><script>{DRAWING}{_START_UP}</script>"
-    data = f'<script type="application/json" id="figures">{figures}</script>'
-    return f"{_START}{_HEAD}<style>{CSS}{_PAGE}</style><body>{page.html}{data}{scripts}</body></html>"
+    template = jinja2.Environment(autoescape=True).from_string(asset("report.html"))
+    return template.render(page=page, asset=asset, plotly=get_plotlyjs())
 
-# %% ../../nbs/widgets/report.ipynb #3a3f27cc
-def _is_report(path: Path) -> bool:
+# %% ../../nbs/widgets/report.ipynb #ff675841
+def _may_replace(path: Path) -> bool:
+    """Whether the file is empty, or begins as every report does."""
+    signature = asset("report.html").splitlines()[0].encode()
     with path.open("rb") as stream:
-        return stream.read(len(_START)) in (b"", _START.encode())
+        return stream.read(len(signature)) in (b"", signature)
 
 
 def write_report(session: Watched, path: str | os.PathLike[str]) -> Path:
     target = Path(path).expanduser()
     draft = target.parent / f".report-{uuid.uuid4().hex}.tmp"
     try:
-        if target.is_dir() or (target.exists() and not _is_report(target)):
+        if target.is_dir() or (target.exists() and not _may_replace(target)):
             raise StorageError(f"{target} exists and is not a report. Name a new file, such as report.html.")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -55,7 +55,7 @@ CLICK = """(board, name) => new Promise((resolve) => {
   [...board.querySelectorAll("button")].find((button) => button.textContent === name).click();
 })"""
 REDRAW = """(board, smoothing) => new Promise((resolve) => {
-  const slider = board.querySelector("[data-act=smooth]");
+  const slider = board.querySelector("[data-action=smooth]");
   new MutationObserver((_, watcher) => (watcher.disconnect(), resolve(Number(board.dataset.drawMs))))
     .observe(board, {attributeFilter: ["data-draw-ms"]});
   slider.value = smoothing;

@@ -64,10 +64,12 @@ class Lab:
     def show(self, source):
         """Run `source` as the notebook's only cell, and return the board that it shows."""
         self.page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
-        board = self.page.locator(".odpo-board")
+        board = self.page.locator(".odpo-dashboard")
         board.wait_for(state="detached")
         self.page.evaluate(_RUN_CELL, source)
-        self.page.locator(".odpo-board, .jp-OutputArea [data-mime-type*=stderr]:has-text('Traceback')").first.wait_for()
+        self.page.locator(
+            ".odpo-dashboard, .jp-OutputArea [data-mime-type*=stderr]:has-text('Traceback')"
+        ).first.wait_for()
         assert board.count(), self.page.locator(".jp-OutputArea").inner_text()
         return board
 

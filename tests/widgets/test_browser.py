@@ -86,8 +86,8 @@ def test_a_run_is_started_watched_paused_edited_compared_and_resumed(lab):
     expect(board).to_contain_text("β set to 0.02")
 
     board.get_by_role("tab", name="Policy against reference").click()
-    enter(board.locator("[data-part=comparison]"), "Prompt", "The music is")
-    panel = board.locator("[data-part=comparison]")
+    enter(board.locator("[data-panel=comparison]"), "Prompt", "The music is")
+    panel = board.locator("[data-panel=comparison]")
     expect(panel.locator(".odpo-prompt")).to_have_text("The music is")
     wanted = lab.python(value="session.compare(['The music is']).to_frame().iloc[0][['reference', 'policy']].tolist()")
     for shown, text in zip(panel.locator(".odpo-text").all_text_contents(), wanted, strict=True):
@@ -108,7 +108,7 @@ def test_a_run_is_started_watched_paused_edited_compared_and_resumed(lab):
 
 def test_a_person_labels_a_batch_by_mouse_and_keys_and_the_step_finishes(lab):
     board = lab.show("session = tiny.session(judge=HumanJudge(), output_dir='labelled')\nsession.dashboard()")
-    panel = board.locator("[data-part=labelling]")
+    panel = board.locator("[data-panel=labelling]")
     press(board, "One step")
     expect(board.get_by_role("status")).to_have_text("waiting for you")
     expect(panel).to_contain_text("4 to go")
@@ -147,15 +147,46 @@ def assert_only_text(page, root):
 
 def test_hostile_text_stays_text_in_every_panel_and_hover_label(lab):
     board = lab.show(HOSTILE_RUN + "session.dashboard()")
-    expect(board.locator("[data-part=warnings]")).to_contain_text(HOSTILE)
-    expect(board.locator("[data-part=pairs] .odpo-text").first).to_contain_text(HOSTILE)
+    expect(board.locator("[data-panel=warnings]")).to_contain_text(HOSTILE)
+    expect(board.locator("[data-panel=pairs] .odpo-text").first).to_contain_text(HOSTILE)
     for tab in ("Policy against reference", "One prompt over the run", "Mix", "Events"):
         board.get_by_role("tab", name=tab).click()
         expect(board.locator(f"section[aria-label='{tab}'] :is(.odpo-prompt, .odpo-lines)").first).to_contain_text(
             HOSTILE
         )
-    expect(board.locator("[data-part=comparison] textarea")).to_have_value(HOSTILE)
+    expect(board.locator("[data-panel=comparison] textarea")).to_have_value(HOSTILE)
     assert_only_text(lab.page, board)
+
+
+OWN_PANEL = f"""
+import plotly.express as px
+
+class Mine(widgets.Panel):
+    def draw(self, session):
+        frame = session.monitor.log.completions(session.global_step)
+        chart = px.line(session.history, x="step", y="loss", title={HOSTILE!r})
+        buttons = [self.button("Cool down", lambda session: session.set(temperature=0.5)), self.button("Fail", abs)]
+        return [frame.prompt[0], [frame[["role", "completion"]], chart], buttons]
+
+widgets.dashboard(session, panels=[Mine])
+"""
+
+
+def test_a_panel_of_ones_own_draws_text_a_table_and_a_live_chart_and_its_buttons_work(lab):
+    board = lab.show(HOSTILE_RUN + OWN_PANEL)
+    panel = board.get_by_role("region", name="Mine")
+    expect(panel.locator(".odpo-text")).to_have_text(HOSTILE)
+    expect(panel.locator("table")).to_contain_text("$y$ <b>no</b>")
+    panel.scroll_into_view_if_needed()
+    expect(panel.locator(".gtitle")).to_contain_text("<img src=x")
+    press(panel, "Cool down")
+    expect(board.get_by_label("Temperature")).to_have_value("0.5")
+    press(panel, "Fail")
+    expect(panel.get_by_role("alert")).to_contain_text("TypeError")
+    press(board, "One step")
+    expect(panel.locator(".scatterlayer .js-line")).to_have_attribute("d", re.compile("M[^L]*L[^L]*L"))
+    assert lab.page.evaluate("window.hacked") is None
+    assert board.locator("img, script, mjx-container, .MathJax").count() == 0
 
 
 def test_curves_grow_under_a_blocking_run_and_survive_a_reload(lab):
@@ -171,7 +202,7 @@ def test_curves_grow_under_a_blocking_run_and_survive_a_reload(lab):
     hover_text(lab.page, reward, ".point >> nth=1")
     lab.page.mouse.down()
     lab.page.mouse.up()
-    expect(board.locator("[data-part=pairs]")).to_contain_text(re.compile("prompts at step [1-5]"))
+    expect(board.locator("[data-panel=pairs]")).to_contain_text(re.compile("prompts at step [1-5]"))
 
 
 def test_the_report_opens_with_no_network_and_keeps_hostile_text_as_text(launched, tmp_path):

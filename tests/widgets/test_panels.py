@@ -3,38 +3,20 @@ import html
 import json
 import re
 import threading
-import time
 import weakref
 
 import ipywidgets
+import pandas as pd
 import pytest
 
 from odpo_kit import HumanJudge, Rewards, widgets
 from odpo_kit.errors import ConfigError, StorageError
-from odpo_kit.widgets._board import Board
+from odpo_kit.widgets._pairs import listing
+from odpo_kit.widgets._widget import Dashboard
 from tests import tiny
+from tests.widgets.driving import Gate, click, settle, text, until
 
 HELD_OUT = ["It is", "The music is", "I found it"]
-
-
-def until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def click(board, part, act, value=""):
-    board._hear({"part": part, "act": act, "value": value})
-
-
-def settle(board):
-    until(lambda: not any(slot.part.doing() for slot in board._slots.values()))
-    board._refresh(force=True)
-
-
-def text(board, part):
-    return html.unescape(re.sub("<[^>]*>", "", getattr(board, f"_{part}")["html"]))
 
 
 def prompts(board):
@@ -46,7 +28,7 @@ def lines(board, column, part="curves"):
 
 
 def our_threads():
-    return [thread for thread in threading.enumerate() if thread.name in ("odpo-panels", "odpo-errand")]
+    return [thread for thread in threading.enumerate() if thread.name in ("odpo-panels", "odpo-task")]
 
 
 @pytest.fixture
@@ -55,18 +37,6 @@ def make():
     yield lambda **options: made.append(tiny.session(**options)) or made[-1]
     for session in made:
         session.close()
-
-
-class Gate:
-    """A reward that holds each step until it is let through."""
-
-    def __init__(self):
-        self.reached, self.open = threading.Event(), threading.Event()
-
-    def __call__(self, completions):
-        self.reached.set()
-        self.open.wait(60)
-        return tiny.letters(completions)
 
 
 def test_running_the_cell_ten_times_and_closing_leaves_nothing_behind():
@@ -91,7 +61,7 @@ def test_old_dashboards_do_not_keep_the_models_of_replaced_sessions():
         board = session.dashboard()
     del session
     until(lambda: gc.collect() is not None and [model() is None for model in models] == [True] * 3 + [False])
-    board._view().session.close()
+    board._sessions.view().session.close()
     assert isinstance(board, ipywidgets.Widget)
 
 
@@ -247,6 +217,28 @@ def test_pairs_are_sorted_by_margin_and_searched_over_the_whole_run(make):
     assert "No text matches" in text(board, "pairs")
 
 
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_pairs_name_their_row_and_leave_masked_tokens_out(has_reference):
+    frame = pd.DataFrame(
+        {
+            "step": 1,
+            "prompt_index": [0, 0, 1, 1],
+            "row": pd.array([17, 17, None, None], dtype="Int64"),
+            "prompt": "It is",
+            "completion": "a<b>",
+            "role": ["chosen", "rejected"] * 2,
+            "token_texts": [["a", "<b>"]] * 4,
+            "token_logps": [[-1.0, -9.0], *[[-2.0, -3.0]] * 3],
+            "token_ref_logps": [[-2.0, -3.0] if has_reference else None] * 4,
+            "token_mask": [[True, False], None, None, None],
+        }
+    )
+    shown = listing(frame).html
+    assert re.findall(r"row \d+", shown) == ["row 17"]
+    assert re.findall("odpo-masked[^>]*>(.*?)<", shown) == ["&lt;b&gt;"]
+    assert ("row 17 · log-ratio margin 1<" in shown) == has_reference
+
+
 def test_the_mix_runs_from_the_reference_to_the_policy_and_never_joins_two_policies(make):
     session = make(eval_dataset=HELD_OUT, learning_rate=1e-2)
     session.run(3)
@@ -285,7 +277,7 @@ def test_the_labelling_panel_appears_when_the_judge_becomes_a_person(make):
 def test_a_panel_refuses_what_is_no_session(make):
     with pytest.raises(ConfigError, match="one per argument"):
         make().dashboard([make()])
-    assert isinstance(widgets.curves(make()), Board)
+    assert isinstance(widgets.curves(make()), Dashboard)
 
 
 def test_a_report_replaces_only_a_report(make, tmp_path):
