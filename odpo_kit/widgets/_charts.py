@@ -120,12 +120,12 @@ def _edit_marks(log: LogReader, pen: Pen, since: float) -> list[Trace]:
             edits.setdefault(step, []).append(message)
     return marks(pen, list(edits), ["; ".join(messages) for messages in edits.values()])
 
-# %% ../../nbs/widgets/charts.ipynb #54820fc4
+# %% ../../nbs/widgets/charts.ipynb #f6f75e45
 def figure(
     traces: list[Trace], x_title: str, y_title: str = "", *, is_rate: bool = False, has_steps: bool = True
 ) -> Figure:
     """With `has_steps`, a click on a point opens the pairs of its step."""
-    layout = {
+    layout: dict[str, object] = {
         **TRANSPARENT,
         "xaxis": AXIS | {"title": {"text": plain(x_title), "standoff": 2, "font": {"size": 11}}, "zeroline": False},
         "yaxis": AXIS | {"title": {"text": plain(y_title), "standoff": 4, "font": {"size": 11}}, "nticks": 6},

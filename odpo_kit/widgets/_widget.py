@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['PanelClasses', 'Dashboard', 'show']
 
-# %% ../../nbs/widgets/widget.ipynb #17512a2b
+# %% ../../nbs/widgets/widget.ipynb #4a3908f7
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import anywidget
 import traitlets
@@ -176,8 +176,8 @@ class _Poller:
 
 _POLLER = _Poller()
 
-# %% ../../nbs/widgets/widget.ipynb #85d73b07
-_WIDGETS: "weakref.WeakValueDictionary[Hashable, Dashboard]" = weakref.WeakValueDictionary()
+# %% ../../nbs/widgets/widget.ipynb #6d61ff52
+_WIDGETS: "weakref.WeakValueDictionary[object, Dashboard]" = weakref.WeakValueDictionary()
 
 
 def show(sessions: Sequence[Watched], stacked: PanelClasses, tabbed: PanelClasses = ()) -> Dashboard:
