@@ -49,6 +49,7 @@ class Camera:
                 )
                 page.mouse.move(0, 0)
                 page.wait_for_timeout(1500)
+                board.scroll_into_view_if_needed()  # Playwright's clicks may scroll the notebook
                 before()
                 box = board.bounding_box()
                 clip = {"x": box["x"] - 4, "y": box["y"] - 2, "width": box["width"] + 8, "height": box["height"] + 4}
