@@ -18,7 +18,7 @@ from ._lines import File
 from ._rows import MAX_ROW_SIZE, plain_row, too_large
 from ..errors import DataError
 
-# %% ../../nbs/data/files.ipynb #ddd2870f
+# %% ../../nbs/data/files.ipynb #2df0f5f1
 _NOT_SPACE = re.compile(r"\S")
 _decode = json.JSONDecoder().raw_decode
 
@@ -81,7 +81,11 @@ class _ValueReader:
         """Hold more text, if `error` only means that the value runs past what is held."""
         cut_off = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 12
         if self._ended or not cut_off:
-            cause = f"{error.msg.removesuffix(' at')} near {self.text[error.pos :][:20]!r}"
+            near = self.text[error.pos : error.pos + 20]
+            cause = f"{error.msg.removesuffix(' at')} near {near!r}"
+            lines_below = self.text.count("\n", self.offset, error.pos)
+            if near and lines_below:  # one value may be the whole file
+                cause += f" on line {self.line + lines_below}"
             raise invalid_json(self._where, cause, self._last_value) from None
         if len(self.text) - self.offset > limit or len(self.text) - error.pos > MAX_ROW_SIZE:
             raise too_large(self._where) from None
@@ -109,7 +113,7 @@ def _is_chat(text: str, offset: int, wanted: Collection[str]) -> bool:
         return False
     return not _has_column(first, wanted)
 
-# %% ../../nbs/data/files.ipynb #5dabedcb
+# %% ../../nbs/data/files.ipynb #8783ab9a
 MAX_DOCUMENT_SIZE = 100_000_000
 
 
@@ -149,6 +153,8 @@ def _unwrapped(whole: dict[str, Any], wanted: Collection[str], name: str) -> lis
     tables = [key for key, rows in lists.items() if rows and is_row(rows[0])]
     if not tables:
         tables = [key for key in lists if plain_name(key) == "prompts"]
+    if not tables:  # the first row may be the faulty one
+        tables = [key for key, rows in lists.items() if any(map(is_row, rows))]
     if len(tables) > 1:
         raise DataError(f"{name} holds several lists of rows: {tables}. Save each in a file of its own.")
     return lists[tables[0]] if tables else [whole]

@@ -248,7 +248,7 @@ def load_prompts(
     shape = _Shape({"prompt": column}, [plain_name(column)], convert, keeps_text=not as_chats)
     return _load(source, shape, name, split)
 
-# %% ../../nbs/data/loading.ipynb #15f2e0a4
+# %% ../../nbs/data/loading.ipynb #233d6ce5
 def load_pairs(source: object, *, name: str | None = None, split: str | None = None) -> "Dataset | IterableDataset":
     """Load preference pairs from a file, a folder, the Hub or memory, and check every row.
 
@@ -278,9 +278,16 @@ def load_pairs(source: object, *, name: str | None = None, split: str | None = N
 
 
 def _warn_if_no_prompts(pairs: Any) -> None:
+    from odpo_kit.data._tables import empty_rows
+
     first = pairs[:100]
     prompts = first.get("prompt", [])
     if prompts.count("") > len(prompts) / 2:
         _warn(
             f"Most of these pairs have an empty prompt. If a column holds it, name it 'prompt'. {columns_found(first)}"
+        )
+    elif prompts and (empty := empty_rows(pairs, "prompt")):
+        _warn(
+            f"The prompt is empty in {len(empty):,} of {len(pairs):,} pairs, first in row {empty[0]}. "
+            "If that is not meant, give those rows a prompt or remove them."
         )

@@ -162,6 +162,8 @@ BROKEN = {
     "cut.json": ('[\n{"prompt": "a"},\n', "ends before its list does"),
     "lists.jsonl": ('["a", "b"]\n["c", "d"]\n', "line 2 .*more follows"),
     "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
+    "wrapped.json": (json.dumps({"data": [{"id": 1}, *ROWS]}), "row 0: there is no 'prompt'.*found: 'id'"),
+    "inner.json": ('\n{"data": [\n{"prompt": "a"},\n{"prompt" "b"}\n]}', "line 2 is not valid.* on line 4"),
     "deep.jsonl": ('{"prompt": ' + "[" * 100_000, "nested too deeply"),
     "deep.json": ('[\n{"prompt": ' + "[" * 100_000, "line 2 .*nested too deeply"),
     "comma.json": ('[\n{"prompt": "a"}\n{"prompt": "b"}\n]', "line 3 is not valid JSON"),
@@ -351,6 +353,16 @@ def test_pairs_whose_prompt_column_is_lost_are_not_loaded_in_silence():
             load_pairs(make([answers | {"question": "The capital?"}]))
     with pytest.warns(OdpoWarning, match="empty prompt.*'frage'"):
         load_pairs([answers | {"frage": "Die Hauptstadt?"}])
+
+
+@pytest.mark.parametrize("lost", [{}, {"prompt": None}, {"prompt": ""}])
+def test_one_pair_without_a_prompt_is_kept_and_named(write, lost):
+    answers = {"chosen": "Paris", "rejected": "Lyon"}
+    whole = answers | {"prompt": "The capital?"}
+    path = write("a.json", json.dumps([whole] * 150 + [answers | lost]))
+    with pytest.warns(OdpoWarning, match="empty in 1 of 151 pairs, first in row 150"):
+        pairs = load_pairs(path)
+    assert list(pairs["prompt"]) == ["The capital?"] * 150 + [""]
 
 
 def test_importing_the_loaders_loads_neither_torch_nor_datasets():
