@@ -16,6 +16,7 @@ website:
           - reference/dashboard.qmd
           - reference/callbacks.qmd
           - reference/checkpoints.qmd
+          - reference/replay.qmd
           - reference/vllm.qmd
           - reference/scaling.qmd
           - reference/performance.qmd
@@ -33,9 +34,14 @@ website:
           - auto: sampling
           - auto: judging
           - losses.ipynb
+          - objectives.ipynb
           - auto: averaging
           - auto: evaluation
           - auto: hooks
+          - auto: history
+          - auto: training
+          - auto: storage
+          - auto: debugging
           - auto: session
           - auto: callbacks
           - auto: plots

@@ -5,19 +5,24 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/config.ipynb #6dbe69e4
+# %% ../nbs/config.ipynb #f4c2e237
+import inspect
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import wraps
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 from .errors import ConfigError, _suggest
 
-# %% ../nbs/config.ipynb #b8e0f61d
+# %% ../nbs/config.ipynb #e756cfa2
 @dataclass(frozen=True)
 class _Rule:
+    """A test of a value, and the words that say what it wants."""
+
     wants: str
     holds: Callable[[Any], bool]
 
@@ -30,7 +35,12 @@ class _Rule:
 
 
 def _number(wants: str, holds: Callable[[Any], bool]) -> _Rule:
-    return _Rule(wants, lambda v: isinstance(v, Real) and not isinstance(v, bool) and math.isfinite(v) and holds(v))
+    def test(value: object) -> bool:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            return False
+        return math.isfinite(value) and holds(value)
+
+    return _Rule(wants, test)
 
 
 def _whole(least: int) -> _Rule:
@@ -42,12 +52,14 @@ _NOT_NEGATIVE = _number("a number of at least 0", lambda v: v >= 0)
 _FLAG = _Rule("True or False", lambda v: isinstance(v, bool))
 _TEXT = _Rule("a string", lambda v: isinstance(v, str))
 
-# %% ../nbs/config.ipynb #20dfeb67
+# %% ../nbs/config.ipynb #b9f12704
+def _is_beta(value: object) -> bool:
+    betas = value if isinstance(value, tuple) else (value,)
+    return bool(betas) and all(map(_POSITIVE.holds, betas))
+
+
 _RULES = {
-    "beta": _Rule(
-        "a number above 0, or a list of them with one per epoch",
-        lambda v: bool(v) and all(map(_POSITIVE.holds, v)) if isinstance(v, tuple) else _POSITIVE.holds(v),
-    ),
+    "beta": _Rule("a number above 0, or a list of them with one per epoch", _is_beta),
     "label_smoothing": _number("at least 0 and below 0.5", lambda v: 0 <= v < 0.5),
     "top_p": _number("above 0 and at most 1", lambda v: 0 < v <= 1),
     "chat_template_kwargs": _Rule("a dict", lambda v: isinstance(v, dict)).or_none(),
@@ -66,7 +78,6 @@ _RULES = {
     **dict.fromkeys(["output_dir", "metric_for_best_model"], _TEXT.or_none()),
 }
 _CHOICES = {
-    "loss_type": ("sigmoid", "ipo", "hinge", "simpo", "orpo"),
     "truncation_mode": ("keep_end", "keep_start"),
     "lr_scheduler_type": ("constant", "linear", "cosine"),
     "precision": ("auto", "float32", "bfloat16", "float16"),
@@ -88,10 +99,70 @@ def _plain(name: str, value: Any) -> Any:
         value = value.tolist()
     return tuple(_plain("", item) for item in value) if isinstance(value, Sequence) else value
 
-# %% ../nbs/config.ipynb #35f5756c
+# %% ../nbs/config.ipynb #5a24c143
+_Class = TypeVar("_Class", bound=type[Any])
+
+
+def _checks_names(cls: _Class) -> _Class:
+    assign = cls.__init__
+
+    @wraps(assign)
+    def checked(self: object, **options: Any) -> None:
+        _check_names(options, _ALL_OPTIONS)
+        assign(self, **options)
+
+    cls.__init__ = checked
+    return cls
+
+# %% ../nbs/config.ipynb #05f1079e
+@_checks_names
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The options of a session. Any of them can also be given to `Session` by keyword."""
+    """The options of a session, frozen and checked. Any of them can also be given to `Session` by keyword.
+
+    Args:
+        loss_type: The name of a loss, such as "sigmoid" (DPO), "ipo" or "orpo", or a function of a `LossBatch`.
+        beta: The loss's β; with a reference, larger keeps the policy nearer to it. A list has one for each epoch.
+        label_smoothing: The share of verdicts taken to be wrong, below 0.5.
+        sft_weight: Adds this multiple of the chosen answer's negative log-prob per token to any loss.
+        length_normalize: True takes means per token in place of sums. SimPO and ORPO always do.
+        simpo_gamma: SimPO's target margin.
+        num_generations: Completions per prompt. The best and the worst become the pair.
+        temperature: Of sampling. 0 is greedy, and is for looking only.
+        top_k: Draw from this many of the likeliest tokens. 0 is off.
+        top_p: Then keep the likeliest tokens that hold this share of the probability.
+        max_new_tokens: The longest completion, its stop token included.
+        missing_eos_penalty: Subtracted in training from the score of a completion that did not stop.
+        chat_template_kwargs: Keywords for the chat template, such as `{"enable_thinking": False}`.
+        max_length: Tokens of prompt and completion together.
+        max_prompt_length: A further limit on the prompt.
+        max_completion_length: A limit on stored and hand-made answers.
+        truncation_mode: Which end of a long prompt stays: "keep_end" or "keep_start".
+        batch_size: Prompts, or stored pairs, in one optimizer step, over all processes.
+        micro_batch_size: Pairs in one pass through the model. None sizes passes by their tokens.
+        learning_rate: None is 1e-5, or 2e-4 with an adapter, or your own optimizer's rate.
+        lr_scheduler_type: "constant", or "linear" or "cosine", which fall to 0 at `max_steps`.
+        warmup_steps: Steps over which the rate climbs.
+        max_steps: Where `run()` with no argument ends. With None it runs one epoch.
+        weight_decay: For the default AdamW. Biases and norms do not decay.
+        max_grad_norm: The gradient is clipped to this norm. None is off.
+        device: "auto", or a name such as "cpu" or "cuda:1".
+        precision: Of the computation: "auto", "float32", "bfloat16" or "float16".
+        gradient_checkpointing: Computes each block again in the backward pass, to save memory.
+        sharding: With several processes: "auto", "none", "fsdp", "zero1", "zero2" or "zero3".
+        seed: Decides the order of the data, every sample, and a fresh adapter's weights.
+        shuffle: Whether each epoch has a new order. A stream keeps its own.
+        output_dir: The run's folder, for its logs and checkpoints.
+        save_steps: Steps between checkpoints. One is also written when a run ends.
+        save_total_limit: Keep only this many of the latest checkpoints, and the best.
+        metric_for_best_model: The column of `history` that says which checkpoint is the best.
+        greater_is_better: None is true unless that column's name ends in "loss".
+        eval_steps: Steps between evaluations. Needs an `eval_dataset`.
+        report_to: The name of a tracker, such as "wandb" or "tensorboard", or a list of them.
+
+    Example:
+        Session(model, prompts, reward, tokenizer=tokenizer, config=Config(beta=0.05, max_new_tokens=8))
+    """
 
     # loss
     loss_type: str | Callable[..., Any] = "sigmoid"
@@ -138,18 +209,13 @@ class Config:
     eval_steps: int | None = None
     report_to: Sequence[str] = ()
 
-    def __new__(cls, **options: Any) -> "Config":
-        _check_names(options, [field.name for field in fields(cls)])
-        return super().__new__(cls)
-
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = _plain(field.name, getattr(self, field.name))
-            object.__setattr__(self, field.name, value)
-            _check_value(field.name, value)
-        _check_together(self)
+        for name in _ALL_OPTIONS:
+            object.__setattr__(self, name, _plain(name, getattr(self, name)))
+        _check_config(self)
 
-# %% ../nbs/config.ipynb #48e775d3
+# %% ../nbs/config.ipynb #0e46c7e6
+_ALL_OPTIONS = tuple(field.name for field in fields(Config))
 _FROM_TRL = {
     "per_device_train_batch_size": "Use batch_size, the prompts per step over all processes.",
     "gradient_accumulation_steps": "Set batch_size to the whole step; micro_batch_size splits it to save memory.",
@@ -168,39 +234,38 @@ def _check_names(given: Iterable[str], known: Sequence[str]) -> None:
             raise ConfigError(f"{name!r} is not an option here. {_FROM_TRL.get(name) or _suggest(name, known)}")
 
 
-def _check_value(name: str, value: object) -> None:
-    if name in _RULES:
-        _RULES[name].check(name, value)
-    elif value not in _CHOICES[name] and not (name == "loss_type" and callable(value)):
-        raise ConfigError(f"{name} cannot be {value!r}. {_suggest(value, _CHOICES[name])}")
+def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} cannot be {value!r}. {_suggest(value, choices)}")
 
 
-def _check_together(config: Config) -> None:
-    if config.lr_scheduler_type != "constant" and config.max_steps is None:
+def _check_schedule(config: Config) -> None:
+    if config.lr_scheduler_type == "constant":
+        return
+    if config.max_steps is None:
         raise ConfigError(f"A {config.lr_scheduler_type} schedule must know where it ends; set max_steps.")
-    if (
-        config.max_steps is not None
-        and config.lr_scheduler_type != "constant"
-        and config.warmup_steps >= config.max_steps
-    ):
+    if config.warmup_steps >= config.max_steps:
         raise ConfigError(f"warmup_steps ({config.warmup_steps}) must be below max_steps ({config.max_steps}).")
-    if config.label_smoothing and config.loss_type != "sigmoid":
-        raise ConfigError("label_smoothing is defined for loss_type='sigmoid' only; set it to 0.")
-    if config.length_normalize is False and config.loss_type in ("simpo", "orpo"):
-        raise ConfigError(f"{config.loss_type} is defined on per-token means; leave length_normalize at None.")
-    if config.length_normalize and callable(config.loss_type):
-        raise ConfigError("Your own loss gets per-token log-probs and normalises them itself; drop length_normalize.")
 
-# %% ../nbs/config.ipynb #6c9285d8
-_DRAWING = ("temperature", "top_k", "top_p", "max_new_tokens", "chat_template_kwargs")
+
+def _check_config(config: Config) -> None:
+    from odpo_kit._objectives import check_objective  # late, since it loads torch
+
+    for name, rule in _RULES.items():
+        rule.check(name, getattr(config, name))
+    for name, choices in _CHOICES.items():
+        _check_choice(name, getattr(config, name), choices)
+    _check_schedule(config)
+    check_objective(config)
+
+# %% ../nbs/config.ipynb #f4b1f790
+_GENERATION = ("temperature", "top_k", "top_p", "max_new_tokens", "chat_template_kwargs")
 _LENGTHS = ("max_length", "max_prompt_length", "truncation_mode")
-_LOOKING = (*_DRAWING, *_LENGTHS, "seed")
-_SAMPLING = (*_LOOKING, "num_generations")
-_LIVE = (
-    *("loss_type", "beta", "label_smoothing", "sft_weight", "length_normalize", "simpo_gamma"),
-    *(*_DRAWING, *_LENGTHS, "max_completion_length", "num_generations", "missing_eos_penalty"),
-    *("learning_rate", "max_grad_norm", "batch_size", "micro_batch_size", "max_steps", "save_steps", "eval_steps"),
-)
+_LOSS = ("loss_type", "beta", "label_smoothing", "sft_weight", "length_normalize", "simpo_gamma")
+_PACE = ("learning_rate", "max_grad_norm", "batch_size", "micro_batch_size", "max_steps", "save_steps", "eval_steps")
+_EVALUATION = (*_GENERATION, *_LENGTHS, "seed")
+_SAMPLING = (*_EVALUATION, "num_generations")
+_LIVE = (*_LOSS, *_GENERATION, *_LENGTHS, "max_completion_length", "num_generations", "missing_eos_penalty", *_PACE)
 
 
 def _changed(config: Config, options: Mapping[str, Any], allowed: Sequence[str]) -> Config:
@@ -211,17 +276,43 @@ def _changed(config: Config, options: Mapping[str, Any], allowed: Sequence[str])
     _check_names(options, allowed)
     return replace(config, **options)
 
-# %% ../nbs/config.ipynb #ea48f6d9
+# %% ../nbs/config.ipynb #141753e0
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _takes_options(names: Iterable[str], *, defaults: bool = False) -> Callable[[_Function], _Function]:
+    """List these options in a function's signature and docstring, with or without `Config`'s defaults."""
+    meanings = dict(re.findall(r"^ +(\w+): (.+)$", Config.__doc__ or "", re.MULTILINE))
+
+    def decorate(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        *named, rest = signature.parameters.values()
+        added = [name for name in names if name not in signature.parameters]
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Config, name) if defaults else ...)
+            for name in added
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=[*named, *keywords, rest])
+        lines = "".join(f"    {name}: {meanings.get(name)}\n" for name in added)
+        function.__doc__ = inspect.cleandoc(function.__doc__ or "").replace("    **", f"{lines}    **", 1)
+        return function
+
+    return decorate
+
+# %% ../nbs/config.ipynb #b0505db3
 def _beta_at(config: Config, epoch: float) -> float:
     betas = config.beta if isinstance(config.beta, Sequence) else [config.beta]
     return float(betas[min(int(epoch), len(betas) - 1)])
 
 
-def _rate_factor(config: Config, steps_done: int) -> float:
-    """The share of the learning rate that the next step uses."""
+def _learning_rate_at(config: Config, steps_done: int) -> float:
+    """The learning rate of the next step."""
+    full = config.learning_rate or 0.0
     if steps_done < config.warmup_steps:
-        return (steps_done + 1) / config.warmup_steps
+        return full * ((steps_done + 1) / config.warmup_steps)
     if config.lr_scheduler_type == "constant" or config.max_steps is None:
-        return 1.0
+        return float(full)
     progress = min(1.0, (steps_done - config.warmup_steps) / (config.max_steps - config.warmup_steps))
-    return 1 - progress if config.lr_scheduler_type == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    if config.lr_scheduler_type == "linear":
+        return full * (1 - progress)
+    return full * ((1 + math.cos(math.pi * progress)) / 2)

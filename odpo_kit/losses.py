@@ -5,19 +5,14 @@
 # %% auto #0
 __all__ = ['dpo_loss', 'ipo_loss', 'hinge_loss', 'simpo_loss', 'orpo_loss', 'LossBatch']
 
-# %% ../nbs/losses.ipynb #96b539eb
-from collections.abc import Mapping
+# %% ../nbs/losses.ipynb #d82c8da6
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .config import Config
-from .errors import ConfigError
-
-# %% ../nbs/losses.ipynb #e7df1545
+# %% ../nbs/losses.ipynb #cec063e8
 def _margin(chosen: Tensor, rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor) -> Tensor:
     return (chosen - ref_chosen) - (rejected - ref_rejected)  # (pairs,)
 
@@ -31,23 +26,67 @@ def dpo_loss(
     *,
     label_smoothing: float = 0,
 ) -> Tensor:
-    """DPO's sigmoid loss per pair, from each completion's log-prob under the policy and the reference."""
+    """DPO's sigmoid loss of each pair.
+
+    Args:
+        chosen: The policy's log-prob of each pair's chosen completion, of shape (pairs,).
+        rejected: The same for the rejected completion.
+        ref_chosen: The reference's log-prob of the chosen completion.
+        ref_rejected: The same for the rejected completion.
+        beta: The scale of the margin.
+        label_smoothing: The share of verdicts taken to be wrong.
+
+    Example:
+        dpo_loss(*torch.tensor([[-20.0], [-31.0], [-22.0], [-30.0]]), beta=0.1)
+    """
     log_odds = beta * _margin(chosen, rejected, ref_chosen, ref_rejected)
     return -(1 - label_smoothing) * logsigmoid(log_odds) - label_smoothing * logsigmoid(-log_odds)
 
-# %% ../nbs/losses.ipynb #b512c9f6
+# %% ../nbs/losses.ipynb #86b37926
 def ipo_loss(chosen: Tensor, rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, beta: float) -> Tensor:
-    """IPO's loss per pair: the squared distance of the margin from 1/(2β)."""
+    """IPO's loss of each pair: the squared distance of the margin from 1/(2β).
+
+    Args:
+        chosen: The policy's log-prob of each pair's chosen completion, of shape (pairs,).
+        rejected: The same for the rejected completion.
+        ref_chosen: The reference's log-prob of the chosen completion.
+        ref_rejected: The same for the rejected completion.
+        beta: Sets the margin that is aimed for.
+
+    Example:
+        ipo_loss(*torch.tensor([[-20.0], [-31.0], [-22.0], [-30.0]]), beta=0.1)
+    """
     return (_margin(chosen, rejected, ref_chosen, ref_rejected) - 1 / (2 * beta)).square()
 
 
 def hinge_loss(chosen: Tensor, rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, beta: float) -> Tensor:
-    """The hinge loss per pair: zero once the margin reaches 1/β."""
+    """The hinge loss of each pair: zero once the margin reaches 1/β.
+
+    Args:
+        chosen: The policy's log-prob of each pair's chosen completion, of shape (pairs,).
+        rejected: The same for the rejected completion.
+        ref_chosen: The reference's log-prob of the chosen completion.
+        ref_rejected: The same for the rejected completion.
+        beta: The scale of the margin.
+
+    Example:
+        hinge_loss(*torch.tensor([[-20.0], [-31.0], [-22.0], [-30.0]]), beta=0.1)
+    """
     return torch.relu(1 - beta * _margin(chosen, rejected, ref_chosen, ref_rejected))
 
-# %% ../nbs/losses.ipynb #a60080c2
+# %% ../nbs/losses.ipynb #dc99f6c5
 def simpo_loss(chosen: Tensor, rejected: Tensor, beta: float, *, gamma: float = 0.5) -> Tensor:
-    """SimPO's loss per pair, from mean log-probs per token."""
+    """SimPO's loss of each pair, which needs no reference.
+
+    Args:
+        chosen: The policy's mean log-prob per token of each pair's chosen completion, of shape (pairs,).
+        rejected: The same for the rejected completion.
+        beta: The scale of the margin.
+        gamma: The target margin.
+
+    Example:
+        simpo_loss(torch.tensor([-1.2]), torch.tensor([-2.5]), beta=2.0)
+    """
     return -logsigmoid(beta * (chosen - rejected) - gamma)
 
 
@@ -56,69 +95,47 @@ def _log_odds(mean_logp: Tensor) -> Tensor:
 
 
 def orpo_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
-    """ORPO's loss per pair, from mean log-probs per token: the chosen answer's likelihood, and the odds ratio."""
+    """ORPO's loss of each pair: the chosen answer's likelihood, and the odds ratio.
+
+    Args:
+        chosen: The policy's mean log-prob per token of each pair's chosen completion, of shape (pairs,).
+        rejected: The same for the rejected completion.
+        beta: The weight of the odds ratio.
+
+    Example:
+        orpo_loss(torch.tensor([-1.2]), torch.tensor([-2.5]), beta=0.1)
+    """
     return -chosen - beta * logsigmoid(_log_odds(chosen) - _log_odds(rejected))
 
-# %% ../nbs/losses.ipynb #a73e46cd
+# %% ../nbs/losses.ipynb #47f89cb7
 @dataclass(frozen=True)
 class LossBatch:
-    """Per-token log-probs of some pairs, as (pairs, tokens) tensors that hold 0 wherever their mask is false."""
+    """What your own loss gets: the per-token log-probs of some pairs.
+
+    Attributes:
+        chosen_logps: The policy's log-probs, of shape (pairs, tokens); 0 wherever the mask is false.
+        rejected_logps: The same for the rejected completions.
+        ref_chosen_logps: The reference's, alike.
+        ref_rejected_logps: The same for the rejected completions.
+        chosen_mask: True at an answer's own tokens, of shape (pairs, tokens).
+        rejected_mask: The same for the rejected completions.
+        chosen_scores: The judge's scores, of shape (pairs,); NaN where it gave none.
+        rejected_scores: The same for the rejected completions.
+        beta: This step's β.
+
+    Example:
+        def fine_tuning(batch):
+            return -batch.chosen_logps.sum(1) / batch.chosen_mask.sum(1)
+
+        session.fork(loss_type=fine_tuning).step()
+    """
 
     chosen_logps: Tensor
     rejected_logps: Tensor
-    ref_chosen_logps: Tensor | None  # None if the session has no reference
+    ref_chosen_logps: Tensor | None
     ref_rejected_logps: Tensor | None
     chosen_mask: Tensor
     rejected_mask: Tensor
-    chosen_scores: Tensor  # (pairs,); NaN where the judge gave no score
+    chosen_scores: Tensor
     rejected_scores: Tensor
     beta: float
-
-
-def _needs_reference(config: Config) -> bool:
-    return config.loss_type not in ("simpo", "orpo")
-
-
-def _own_loss(result: Any, pairs: int) -> tuple[Tensor, dict[str, Tensor]]:
-    """What a user's loss returned, once it is known to be one number per pair."""
-    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    if not isinstance(metrics, Mapping):
-        raise ConfigError("A loss function returns a tensor, or a tensor and a dict of per-pair metrics.")
-    if taken := sorted(metrics.keys() & {"step", "epoch", "loss", "beta", "grad_norm", "learning_rate"}):
-        raise ConfigError(f"The history already has a column {taken[0]!r}. Give your loss's metric another name.")
-    for name, value in [("loss", loss), *metrics.items()]:
-        if not isinstance(value, Tensor) or value.shape != (pairs,):
-            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-            raise ConfigError(f"Your {name!r} must be a tensor of shape ({pairs},), one value per pair; got {found}.")
-    return loss, dict(metrics)
-
-# %% ../nbs/losses.ipynb #d9c1311b
-def _named_loss(batch: LossBatch, config: Config) -> tuple[Tensor, dict[str, Tensor]]:
-    normalize = config.length_normalize or not _needs_reference(config)
-
-    def total(logps: Tensor | None, mask: Tensor) -> Tensor:
-        assert logps is not None
-        return logps.sum(1) / mask.sum(1) if normalize else logps.sum(1)
-
-    chosen, rejected = total(batch.chosen_logps, batch.chosen_mask), total(batch.rejected_logps, batch.rejected_mask)
-    if config.loss_type == "simpo":
-        return simpo_loss(chosen, rejected, batch.beta, gamma=config.simpo_gamma), {}
-    if config.loss_type == "orpo":
-        odds = _log_odds(chosen) - _log_odds(rejected)
-        metrics = {"nll_loss": -chosen, "log_odds_chosen": odds, "log_odds_ratio": logsigmoid(odds)}
-        return orpo_loss(chosen, rejected, batch.beta), metrics
-    refs = total(batch.ref_chosen_logps, batch.chosen_mask), total(batch.ref_rejected_logps, batch.rejected_mask)
-    if config.loss_type == "sigmoid":
-        return dpo_loss(chosen, rejected, *refs, batch.beta, label_smoothing=config.label_smoothing), {}
-    return (ipo_loss if config.loss_type == "ipo" else hinge_loss)(chosen, rejected, *refs, batch.beta), {}
-
-
-def _pair_losses(batch: LossBatch, config: Config) -> tuple[Tensor, dict[str, Tensor]]:
-    """The configured loss of each pair, and any per-pair metrics that come with it."""
-    if callable(config.loss_type):
-        loss, metrics = _own_loss(config.loss_type(batch), len(batch.chosen_logps))
-    else:
-        loss, metrics = _named_loss(batch, config)
-    if config.sft_weight:
-        loss = loss - config.sft_weight * batch.chosen_logps.sum(1) / batch.chosen_mask.sum(1)
-    return loss, metrics

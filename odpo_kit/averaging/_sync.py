@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_pair', 'set_weights', 'sync_reference']
 
-# %% ../../nbs/averaging/sync.ipynb #3c62a5eb
+# %% ../../nbs/averaging/sync.ipynb #efced30c
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from ._ema import FRACTION
 from ._weights import Entry, of_model
 from ..errors import ModelError
+from ..models._changes import leaving_receipt
 from ..models._copies import has_adapter, replace_parameters, unwrapped
 from ..models._shards import is_shard, whole, write_into
 
-# %% ../../nbs/averaging/sync.ipynb #de993251
+# %% ../../nbs/averaging/sync.ipynb #95203efe
 def _targets(model: nn.Module, ref_model: nn.Module) -> dict[str, Entry]:
     """What each parameter of the reference moves towards."""
     own = dict(unwrapped(ref_model).named_parameters(remove_duplicate=False))
@@ -47,13 +48,15 @@ def _shape(parameter: Tensor) -> tuple[int, ...]:
 
 
 def check_pair(model: nn.Module, ref_model: nn.Module) -> None:
+    """Refuse a reference that cannot follow this policy."""
     _targets(model, ref_model)
 
 
 _CURE = "A reference can follow the policy only if it is a separate copy of the same architecture."
 
-# %% ../../nbs/averaging/sync.ipynb #280af829
+# %% ../../nbs/averaging/sync.ipynb #4b6c64d5
 def set_weights(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+    """Give `model` these weights, by name."""
     unsharded = {}
     with torch.no_grad():
         for name, value in weights:
@@ -65,9 +68,19 @@ def set_weights(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None
 
 
 def sync_reference(model: nn.Module, ref_model: nn.Module, alpha: float) -> None:
-    """Move `ref_model` the share `alpha` of the way to `model`."""
+    """Move a reference part of the way to a policy. A session notes it in its journal, so a replay does the same.
+
+    Args:
+        model: The policy.
+        ref_model: The reference: a separate copy of the same architecture.
+        alpha: The share of the way, from 0 to 1.
+
+    Example:
+        sync_reference(session.model, session.ref_model, alpha=0.6)
+    """
     FRACTION.check("alpha", alpha)
-    reference, targets = unwrapped(ref_model), _targets(model, ref_model)
+    reference = unwrapped(ref_model)
+    targets = _targets(model, ref_model)
 
     def mixes() -> Iterator[tuple[str, Tensor]]:
         for name, target in targets.items():
@@ -76,4 +89,5 @@ def sync_reference(model: nn.Module, ref_model: nn.Module, alpha: float) -> None
             if not torch.equal(old, new):
                 yield name, old.float().lerp(new.float(), float(alpha)).to(torch.promote_types(old.dtype, new.dtype))
 
-    set_weights(reference, mixes())
+    with leaving_receipt(model, ref_model, float(alpha)):
+        set_weights(reference, mixes())

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['held_out', 'sampling_options']
 
-# %% ../../nbs/callbacks/prompts.ipynb #af91daa6
+# %% ../../nbs/callbacks/prompts.ipynb #b3d1a0ae
 from collections.abc import Mapping
 from typing import Any
 
-from ..config import _LOOKING, Config, _changed
+from ..config import _EVALUATION, Config, _changed
 from ..data._feed import Feed, all_rows
 from ..errors import ConfigError, DataError
-from ..records._samples import Position
+from ..records._groups import Position
 
 # %% ../../nbs/callbacks/prompts.ipynb #b88c59e0
 def _first_rows(dataset: Any, limit: int | None, pairs: bool) -> list[dict[str, Any]]:
@@ -47,7 +47,7 @@ def held_out(dataset: Any, limit: int | None, callback_name: str) -> dict[str | 
     sets = dataset if is_dict_of_sets else {None: dataset}
     return {name: _prompt_rows(rows, limit, callback_name) for name, rows in sets.items()}
 
-# %% ../../nbs/callbacks/prompts.ipynb #a2ed3e4c
+# %% ../../nbs/callbacks/prompts.ipynb #9ff09399
 _READ = {"do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length"}
 _HARMLESS = {"transformers_version", "use_cache", "cache_implementation", "output_attentions", "output_hidden_states"}
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
@@ -89,5 +89,5 @@ def sampling_options(generation_config: Any) -> dict[str, Any]:
         options = dict(generation_config or {})
     else:
         raise ConfigError(f"generation_config must be a GenerationConfig or a dict; got {generation_config!r}.")
-    _changed(Config(), options, _LOOKING)  # a wrong name or value fails now, not at the first evaluation
+    _changed(Config(), options, _EVALUATION)  # a wrong name or value fails now, not at the first evaluation
     return options

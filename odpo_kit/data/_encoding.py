@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextEncoder', 'prompt_room', 'checked_ids', 'encode_prompts', 'completion_text', 'pieces']
 
-# %% ../../nbs/data/encoding.ipynb #e39d3ed2
+# %% ../../nbs/data/encoding.ipynb #cabf7ce9
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from ..config import Config
 from ._rows import Row
 from ..errors import ConfigError, DataError
-from ..records._samples import Prompt
+from ..records._groups import Prompt
 from ..records._text import Messages, as_text
 
 # %% ../../nbs/data/encoding.ipynb #a64e13d9
@@ -78,7 +78,7 @@ class TextEncoder:
         start = len(ids) - room
         return ids[:1] + ids[start + 1 :] if keeps_bos else ids[start:]
 
-# %% ../../nbs/data/encoding.ipynb #29ba612b
+# %% ../../nbs/data/encoding.ipynb #4581174c
 def prompt_room(encoder: TextEncoder, config: Config) -> int:
     """How many tokens a prompt to sample from may have."""
     limits = {"max_length": (config.max_length, "raise max_length")}
@@ -104,9 +104,16 @@ def checked_ids(encoder: TextEncoder, content: str | Messages, config: Config, i
 
 
 def encode_prompts(
-    encoder: TextEncoder, rows: Sequence[tuple[int, Row]], seed_keys: Sequence[str], config: Config
+    encoder: TextEncoder,
+    rows: Sequence[tuple[int, Row]],
+    seed_keys: Sequence[str],
+    config: Config,
+    from_dataset: bool = False,
 ) -> tuple[list[Prompt], str | None]:
-    """The prompts, and a sentence about those that were cut, if any were."""
+    """The prompts, and a sentence about those that were cut, if any were.
+
+    Only prompts `from_dataset` remember their row's index.
+    """
     room = prompt_room(encoder, config)
     prompts = []
     notice = None
@@ -118,7 +125,8 @@ def encode_prompts(
                 "Raise max_length or max_prompt_length, or lower max_new_tokens, to keep more."
             )
         columns = {name: value for name, value in row.items() if name != "prompt"}
-        prompts.append(Prompt(row["prompt"], encoder.cut(ids, room, config.truncation_mode), columns, seed_key))
+        kept = encoder.cut(ids, room, config.truncation_mode)
+        prompts.append(Prompt(row["prompt"], kept, columns, seed_key, index if from_dataset else None))
     return prompts, notice
 
 # %% ../../nbs/data/encoding.ipynb #e6fc7f95

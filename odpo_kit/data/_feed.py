@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ROWS_AT_ONCE', 'open_rows', 'Feed', 'all_rows', 'typed_rows']
 
-# %% ../../nbs/data/feed.ipynb #861219ce
+# %% ../../nbs/data/feed.ipynb #a7b8de88
 import copy
 import hashlib
 import json
@@ -20,7 +20,7 @@ import pandas as pd
 from ._loading import load_pairs, load_prompts
 from ._rows import Row, is_missing, pair_row, prompt_row
 from ..errors import DataError
-from ..records._samples import BatchSpan, Position
+from ..records._groups import BatchSpan, Position
 
 # %% ../../nbs/data/feed.ipynb #1fbece5e
 def open_rows(source: Any, pairs: bool) -> Any:

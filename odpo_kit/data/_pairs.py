@@ -5,36 +5,36 @@
 # %% auto #0
 __all__ = ['encode_pairs']
 
-# %% ../../nbs/data/pairs.ipynb #188bd96e
-from collections import Counter
+# %% ../../nbs/data/pairs.ipynb #85aa7bb7
 from collections.abc import Sequence
-from dataclasses import replace
 from numbers import Real
 
 from ..config import Config
 from ._encoding import TextEncoder, checked_ids, completion_text
 from ._rows import Row, is_missing
-from ._tokenized import ID_NAMES, Encoded, common_start, given_ids
+from ._tokenized import ID_NAMES, MASK_NAMES, Answer, Encoded, common_start, given_ids
 from ..errors import DataError
-from ..records._pairs import Pair, Pairs, Verdicts
-from ..records._samples import Completion, Prompt
+from ..records._groups import Batch, Completion, Group, Prompt, own, pair_of
 from ..records._text import Messages, as_text
 
-# %% ../../nbs/data/pairs.ipynb #201b4b4c
-def _stopped(encoder: TextEncoder, ids: list[int]) -> list[int]:
+# %% ../../nbs/data/pairs.ipynb #7056a989
+def _stopped(encoder: TextEncoder, ids: list[int]) -> Answer:
     """`ids` ending in one stop token. Templates often follow theirs with a newline, which is never sampled."""
     end = len(ids)
     while end and (ids[end - 1] in encoder.stop_ids or not encoder.decode(ids[end - 1 : end]).strip()):
         end -= 1
-    stop = next((index for index in range(end, len(ids)) if ids[index] in encoder.stop_ids), None)
+    for index in range(end, len(ids)):
+        if ids[index] in encoder.stop_ids:
+            return Answer(ids[: index + 1])
     eos = encoder.tokenizer.eos_token_id
-    return ids[: stop + 1] if stop is not None else ids if eos is None else [*ids, eos]
+    return Answer(ids if eos is None else [*ids, eos])
 
 
 def _continuation(encoder: TextEncoder, before: str, text: str) -> list[int]:
     """The ids of `text` in mid-sequence. Encoded alone, it may gain a leading space."""
     for anchor in (before, "\n", "="):
-        start, joint = encoder.encode(anchor), encoder.encode(anchor + text)
+        start = encoder.encode(anchor)
+        joint = encoder.encode(anchor + text)
         if joint[: len(start)] == start:
             return joint[len(start) :]
     return encoder.encode(text)
@@ -43,12 +43,11 @@ def _continuation(encoder: TextEncoder, before: str, text: str) -> list[int]:
 def _from_texts(encoder: TextEncoder, prompt: list[int], text: str, answers: Sequence[str], config: Config) -> Encoded:
     joint = [encoder.prompt_ids(text + answer, config) for answer in answers]
     if shared := common_start(prompt, *joint):
-        return prompt[:shared], _stopped(encoder, joint[0][shared:]), _stopped(encoder, joint[1][shared:])
-    chosen, rejected = (_stopped(encoder, _continuation(encoder, text, answer)) for answer in answers)
-    return prompt, chosen, rejected
+        return Encoded(prompt[:shared], *(_stopped(encoder, ids[shared:]) for ids in joint))
+    return Encoded(prompt, *(_stopped(encoder, _continuation(encoder, text, answer)) for answer in answers))
 
-# %% ../../nbs/data/pairs.ipynb #6a29ea19
-def _chat_answer(encoder: TextEncoder, chat: Messages, answer: Messages, config: Config, index: int) -> list[int]:
+# %% ../../nbs/data/pairs.ipynb #52c24126
+def _chat_answer(encoder: TextEncoder, chat: Messages, answer: Messages, config: Config, index: int) -> Answer:
     start = encoder.render_prompt(chat, config)
     whole = encoder.render([*chat, *answer], config, add_generation_prompt=False)
     if whole.startswith(start) and chat[-1]["role"] != "assistant":
@@ -60,77 +59,96 @@ def _chat_answer(encoder: TextEncoder, chat: Messages, answer: Messages, config:
 
 
 def _answer_text(answer: str | Messages) -> str:
-    return answer if isinstance(answer, str) else answer[0].get("content", "") if len(answer) == 1 else as_text(answer)
+    if isinstance(answer, str):
+        return answer
+    return answer[0].get("content", "") if len(answer) == 1 else as_text(answer)
 
 
 def _from_row(encoder: TextEncoder, row: Row, config: Config, index: int) -> Encoded:
-    prompt, answers = checked_ids(encoder, row["prompt"], config, index), (row["chosen"], row["rejected"])
+    prompt = checked_ids(encoder, row["prompt"], config, index)
+    answers = [row["chosen"], row["rejected"]]
     if encoder.is_encoder_decoder:
-        chosen, rejected = (_stopped(encoder, encoder.encode(_answer_text(answer))) for answer in answers)
-    elif isinstance(row["prompt"], str):
+        return Encoded(prompt, *(_stopped(encoder, encoder.encode(_answer_text(answer))) for answer in answers))
+    if isinstance(row["prompt"], str):
         return _from_texts(encoder, prompt, row["prompt"], answers, config)
-    else:
-        chosen, rejected = (_chat_answer(encoder, row["prompt"], answer, config, index) for answer in answers)
-    return prompt, chosen, rejected
+    return Encoded(prompt, *(_chat_answer(encoder, row["prompt"], answer, config, index) for answer in answers))
 
-# %% ../../nbs/data/pairs.ipynb #73971e44
+# %% ../../nbs/data/pairs.ipynb #9629baa9
 def _fitted(encoder: TextEncoder, encoded: Encoded, config: Config) -> Encoded:
-    prompt, chosen, rejected = encoded
     limit = min(config.max_length, encoder.context or config.max_length)
-    longest = min(max(len(chosen), len(rejected)), config.max_completion_length or limit)
+    longest = max(len(encoded.chosen.ids), len(encoded.rejected.ids))
+    longest = min(longest, config.max_completion_length or limit)
     room = limit - longest if longest < limit else max(1, limit // 4)
-    prompt = encoder.cut(prompt, min(room, config.max_prompt_length or room), config.truncation_mode)
+    prompt = encoder.cut(encoded.prompt, min(room, config.max_prompt_length or room), config.truncation_mode)
     keep = min(longest, limit - len(prompt))
-    return prompt, chosen[:keep], rejected[:keep]
+    return Encoded(prompt, encoded.chosen.cut(keep), encoded.rejected.cut(keep))
 
-# %% ../../nbs/data/pairs.ipynb #cd7e9373
+# %% ../../nbs/data/pairs.ipynb #8dee0646
+_READ = {*ID_NAMES, "prompt", "chosen", "rejected", "chosen_score", "rejected_score"}
+
+
 def _still_spelled(encoder: TextEncoder, row: Row, encoded: Encoded, config: Config) -> bool:
-    prompt, fresh = Prompt(row["prompt"], encoded[0]), encoder.prompt_ids(row["prompt"], config)
+    prompt = Prompt(row["prompt"], encoded.prompt)
+    fresh = encoder.prompt_ids(row["prompt"], config)
     limit = min(config.max_length, encoder.context or config.max_length)
     room = max(1, min(limit - config.max_new_tokens, config.max_prompt_length or limit))  # as sampling cuts it
-    texts = [completion_text(encoder, prompt, ids) for ids in encoded[1:]]
     same_prompt = prompt.ids in (fresh, encoder.cut(fresh, room, config.truncation_mode))
-    return same_prompt and texts == [_answer_text(row[name]) for name in ("chosen", "rejected")]
+    texts = [completion_text(encoder, prompt, answer.ids) for answer in (encoded.chosen, encoded.rejected)]
+    return same_prompt and texts == [_answer_text(row["chosen"]), _answer_text(row["rejected"])]
 
 
 def _encoded(encoder: TextEncoder, row: Row, config: Config, index: int) -> Encoded:
     given = given_ids(row, index, encoder.is_encoder_decoder)
-    ours = "chosen" in row and is_missing(row.get("chosen_input_ids"))
-    if given is None or (ours and not _still_spelled(encoder, row, given, config)):
+    if given is None:
         return _from_row(encoder, row, config, index)
-    return given
-
-
-def _pair(encoder: TextEncoder, row: Row, ids: Encoded) -> Pair:
-    columns = {name: value for name, value in row.items() if name not in (*ID_NAMES, *_OWN)}
-    prompt = Prompt(row["prompt"] if "prompt" in row else encoder.decode(ids[0]), ids[0], columns)
-    chosen, rejected = (
-        Completion(completion_text(encoder, prompt, answer), answer, answer[-1] in encoder.stop_ids)
-        for answer in ids[1:]
-    )
-    if "chosen" in row:
-        chosen, rejected = (
-            replace(chosen, text=_answer_text(row["chosen"])),
-            replace(rejected, text=_answer_text(row["rejected"])),
+    from_frame = "chosen" in row and is_missing(row.get("chosen_input_ids"))
+    if not from_frame or _still_spelled(encoder, row, given, config):
+        return given
+    if given.chosen.mask or given.rejected.mask:
+        raise DataError(
+            f"Row {index}: the text is no longer what the ids spell, so the masks do not fit it. "
+            "Edit ids and masks and drop the text columns, or drop the masks to train on every token."
         )
-    first, second = (
-        float(s) if isinstance(s := row.get(name), Real) and not is_missing(s) else None for name in _OWN[3:]
-    )
-    return Pair(prompt, chosen, rejected, first, second)
+    return _from_row(encoder, row, config, index)
 
 
-_OWN = ("prompt", "chosen", "rejected", "chosen_score", "rejected_score")
+def _completion(encoder: TextEncoder, row: Row, side: str, prompt: Prompt, answer: Answer) -> Completion:
+    text = _answer_text(row[side]) if side in row else completion_text(encoder, prompt, answer.ids)
+    given = row.get(f"{side}_score")
+    score = float(given) if isinstance(given, Real) and not is_missing(given) else None
+    return Completion(text, answer.ids, answer.ids[-1] in encoder.stop_ids, mask=answer.mask, score=score)
 
 
-def encode_pairs(encoder: TextEncoder, rows: Sequence[tuple[int, Row]], config: Config) -> Pairs:
-    """Pairs of the rows. One whose answers do not differ, or no longer do after the cut, is skipped and counted."""
-    pairs, counts = [], Counter(skipped=0, truncated=0)
+def _pair(encoder: TextEncoder, row: Row, encoded: Encoded, index: int | None) -> Group:
+    read = _READ if is_missing(row.get("chosen_ids")) else _READ.union(MASK_NAMES)
+    columns = {name: value for name, value in row.items() if name not in read}
+    content = row["prompt"] if "prompt" in row else encoder.decode(encoded.prompt)
+    prompt = Prompt(content, encoded.prompt, columns, row=index)
+    chosen = _completion(encoder, row, "chosen", prompt, encoded.chosen)
+    rejected = _completion(encoder, row, "rejected", prompt, encoded.rejected)
+    return pair_of(prompt, chosen, rejected)
+
+
+def _teaches(encoded: Encoded) -> bool:
+    has_tokens = all(own(answer.ids, answer.mask) for answer in (encoded.chosen, encoded.rejected))
+    return bool(encoded.prompt) and has_tokens and encoded.chosen.ids != encoded.rejected.ids
+
+
+def encode_pairs(
+    encoder: TextEncoder, rows: Sequence[tuple[int, Row]], config: Config, from_dataset: bool = False
+) -> Batch:
+    """Pairs of the rows. One whose answers do not differ, or no longer do after the cut, is skipped and counted.
+
+    Only pairs `from_dataset` remember their row's index.
+    """
+    pairs = []
+    counts = {"skipped": 0, "truncated": 0}
     for index, row in rows:
         whole = _encoded(encoder, row, config, index)
-        ids = _fitted(encoder, whole, config)
-        counts["truncated"] += ids != whole
-        if ids[1] == ids[2] or not all(ids):
-            counts["skipped"] += 1
+        fitted = _fitted(encoder, whole, config)
+        counts["truncated"] += fitted != whole
+        if _teaches(fitted):
+            pairs.append(_pair(encoder, row, fitted, index if from_dataset else None))
         else:
-            pairs.append(_pair(encoder, row, ids))
-    return Pairs(pairs, Verdicts(counts=dict(counts)))
+            counts["skipped"] += 1
+    return Batch(pairs, counts=counts)

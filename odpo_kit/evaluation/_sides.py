@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Sides']
 
-# %% ../../nbs/evaluation/sides.ipynb #cbd1564d
+# %% ../../nbs/evaluation/sides.ipynb #2563e5dd
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 import torch
@@ -19,63 +19,71 @@ from ..judging._interface import Judge, is_pairwise
 from ..judging._rewards import MissingColumn, Score
 from ..models._loading import Model
 from ..models._logps import all_logps, exact_kl
+from ..records._groups import Batch, Completion, Prompt, flattened
 from ..records._results import Answer, Comparison, Evaluation
-from ..records._samples import Completion, Prompt, Samples
 from ..records._scores import Tokens
 from ..sampling._generator import CompletionGenerator
 
-# %% ../../nbs/evaluation/sides.ipynb #5f856504
+# %% ../../nbs/evaluation/sides.ipynb #351306ab
 @dataclass(frozen=True)
 class Sides:
-    writer: CompletionGenerator
+    """Two models, and one completion from each for every prompt."""
+
+    generator: CompletionGenerator
     policy: Model
     reference: Model
-    ours: Samples
-    theirs: Samples
+    ours: Batch
+    theirs: Batch
 
     def _duels(self) -> list[Duel]:
-        return [
-            (p, a, b) for p, (a,), (b,) in zip(self.ours._prompts, self.theirs._groups, self.ours._groups, strict=True)
-        ]
+        both = zip(flattened(self.theirs.groups), flattened(self.ours.groups), strict=True)
+        return [(prompt, theirs, ours) for (prompt, theirs), (_, ours) in both]
 
     @torch.no_grad()
     def _tokens(self, rows: Sequence[tuple[Prompt, Completion]]) -> list[Tokens]:
-        ids = [prompt.ids for prompt, _ in rows], [completion.ids for _, completion in rows]
-        ours, theirs = (all_logps(model, *ids, self.writer.compute) for model in (self.policy, self.reference))
-        return [
-            Tokens(c.ids, pieces(self.writer.encoder, p, c.ids), logps.tolist(), ref_logps.tolist())
-            for (p, c), logps, ref_logps in zip(rows, ours, theirs, strict=True)
-        ]
+        prompt_ids = [prompt.ids for prompt, _ in rows]
+        completion_ids = [completion.ids for _, completion in rows]
+        by_policy = all_logps(self.policy, prompt_ids, completion_ids, self.generator.compute)
+        by_reference = all_logps(self.reference, prompt_ids, completion_ids, self.generator.compute)
+        tokens = []
+        for (prompt, completion), logps, ref_logps in zip(rows, by_policy, by_reference, strict=True):
+            texts = pieces(self.generator.encoder, prompt, completion.ids)
+            tokens.append(Tokens(completion.ids, texts, logps.tolist(), ref_logps.tolist()))
+        return tokens
 
     def _scores(self, judge: Judge | None, duels: Sequence[Duel]) -> list[Score]:
+        unscored: list[Score] = [None] * (2 * len(duels))
+        if not duels or judge is None or is_pairwise(judge):
+            return unscored
         try:
-            if duels and judge is not None and not is_pairwise(judge):
-                return ask_reward(judge, [duel[0] for duel in duels], [duel[1:] for duel in duels])[0]
+            totals, _ = ask_reward(judge, [duel[0] for duel in duels], [duel[1:] for duel in duels])
         except MissingColumn:
-            pass
-        return [None] * (2 * len(duels))
+            return unscored
+        return totals
 
     def comparison(self, judge: Judge | None) -> Comparison:
-        duels, processes = self._duels(), self.writer.processes
+        """The completions side by side, to read."""
+        duels = self._duels()
         rows = [(prompt, completion) for prompt, *both in duels for completion in both]
-        tokens, scores = (
-            processes.map(self._tokens, rows),
-            processes.map(lambda share: self._scores(judge, share), duels),
-        )
-        answers = [Answer(c.text, each, score) for (_, c), each, score in zip(rows, tokens, scores, strict=True)]
-        return Comparison(self.ours._prompts, answers[1::2], answers[::2])
+        tokens = self.generator.processes.map(self._tokens, rows)
+        scores = self.generator.processes.map(lambda share: self._scores(judge, share), duels)
+        texts = [completion.text for _, completion in rows]
+        answers = [Answer(*answer) for answer in zip(texts, tokens, scores, strict=True)]
+        return Comparison([prompt for prompt, _, _ in duels], answers[1::2], answers[::2])
 
     def _kl(self, duels: Sequence[Duel]) -> list[float]:
-        ids = [prompt.ids for prompt, _, _ in duels], [ours.ids for _, _, ours in duels]
-        return exact_kl(self.policy, self.reference, *ids, self.writer.compute)
+        prompt_ids = [prompt.ids for prompt, _, _ in duels]
+        completion_ids = [ours.ids for _, _, ours in duels]
+        return exact_kl(self.policy, self.reference, prompt_ids, completion_ids, self.generator.compute)
 
     def evaluation(self, judge: Judge) -> Evaluation:
+        """The judge's count of the duels, with the KL and the lengths."""
         duels = self._duels()
-        judged, kl = judge_duels(judge, duels, self.writer.processes), self.writer.processes.map(self._kl, duels)
-        lengths = {
-            "eval_length": fmean(len(d[2].ids) for d in duels),
-            "eval_ref_length": fmean(len(d[1].ids) for d in duels),
+        judged = judge_duels(judge, duels, self.generator.processes)
+        kl = self.generator.processes.map(self._kl, duels)
+        metrics = judged.metrics | {
+            "eval_kl": fmean(kl),
+            "eval_length": fmean(ours.length for _, _, ours in duels),
+            "eval_ref_length": fmean(theirs.length for _, theirs, _ in duels),
         }
-        return replace(
-            judged, metrics=judged.metrics | {"eval_kl": fmean(kl)} | lengths, _table=judged._table.assign(kl=kl)
-        )
+        return Evaluation(metrics, judged.to_frame().assign(kl=kl), judged.notes)

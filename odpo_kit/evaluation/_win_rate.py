@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Duel', 'judge_duels', 'win_rate']
 
-# %% ../../nbs/evaluation/win_rate.ipynb #d6ed8eaf
+# %% ../../nbs/evaluation/win_rate.ipynb #f7c61eb3
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -19,8 +19,9 @@ from ..judging._asking import ask_pairwise, ask_reward
 from ..judging._interface import Judge, check_judge, is_pairwise
 from ..judging._pairwise import ModelJudge
 from ..models._processes import Processes
+from ..records._groups import Completion, Prompt
 from ..records._results import Evaluation
-from ..records._samples import Completion, Prompt, with_columns
+from ..records._views import with_columns
 
 # %% ../../nbs/evaluation/win_rate.ipynb #857458c7
 Duel = tuple[Prompt, Completion, Completion]  # the reference's completion, then the policy's

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainerSampler', 'TrainerLog', 'TrainerRun']
 
-# %% ../../nbs/hooks/trainer_run.ipynb #c20cfd79
+# %% ../../nbs/hooks/trainer_run.ipynb #2eba70db
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ..config import _LOOKING, Config, _changed
+from ..config import _EVALUATION, Config, _changed
 from ..data._encoding import encode_prompts
 from ..data._feed import typed_rows
 from ..data._rows import Row
@@ -28,7 +28,7 @@ from ..models._processes import Processes
 from ..records._samples import Samples
 from ..sampling._generator import CompletionGenerator, evaluation_seed_keys, text_encoder_of
 
-# %% ../../nbs/hooks/trainer_run.ipynb #931e1965
+# %% ../../nbs/hooks/trainer_run.ipynb #4f907382
 _CACHED_CALLS = 32
 
 
@@ -46,12 +46,12 @@ class TrainerSampler:
         policy = self._models.policy
         encoder = text_encoder_of(policy, load_tokenizer(policy, self._tokenizer))
         defaults = Config(num_generations=1, seed=self._args.seed, max_length=10**8)  # only the context limits it
-        config = _changed(defaults, options, _LOOKING)
+        config = _changed(defaults, options, _EVALUATION)
         prompts, notice = encode_prompts(encoder, rows, evaluation_seed_keys(len(rows)), config)
         if notice:
             _warn(notice)
         generator = CompletionGenerator(encoder, Compute(self._dtype()), Processes.join(device_of(policy)))
-        return generator.samples(unpatched(model), prompts, config)
+        return Samples(generator.samples(unpatched(model), prompts, config))
 
     def sample_cached(self, model: Model, rows: list[tuple[int, Row]], options: Mapping[str, Any]) -> Samples:
         """The same, drawn again only if the rows, the options or the model's weights are new."""

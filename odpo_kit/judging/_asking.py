@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ask_reward', 'check_columns', 'ask_pairwise']
 
-# %% ../../nbs/judging/asking.ipynb #d59efbc6
+# %% ../../nbs/judging/asking.ipynb #d46375cd
 import copy
 import inspect
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from ..errors import JudgeError, OdpoError
 from ._interface import Judge, is_pairwise, needs_person, parts_of
 from ._pairwise import FAILED, PairwiseJudge
 from ._rewards import Reward, Rewards, Score, arguments_for, call_reward, checked_scores, name_of
-from ..records._samples import Completion, Prompt
+from ..records._groups import Completion, Prompt
 from ..records._text import as_text
 
 # %% ../../nbs/judging/asking.ipynb #4ca45a36

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HumanJudge', 'label_queue', 'Card', 'LabelQueue']
 
-# %% ../../nbs/judging/human.ipynb #4a1da604
+# %% ../../nbs/judging/human.ipynb #3bf8643d
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
@@ -17,8 +17,8 @@ from ._asking import ask_pairwise, ask_reward
 from ._interface import Judge, check_judge, is_pairwise, needs_person
 from ._labels import Card, LabelQueue, card_for
 from ._pairwise import PairwiseJudge, as_cases, winner_index
+from ..records._groups import Completion, Prompt
 from ..records._results import Evaluation
-from ..records._samples import Completion, Prompt
 from ..records._text import Messages, TextFrame, as_text, counted
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'is_pairwise', 'check_judge', 'parts_of', 'place_judge', 'Waiting', 'PersonJudge', 'needs_person']
 
-# %% ../../nbs/judging/interface.ipynb #06cbb57c
+# %% ../../nbs/judging/interface.ipynb #a69ea971
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeGuard
 
@@ -15,7 +15,7 @@ from ..errors import JudgeError, StateError
 from ._pairwise import PairwiseJudge
 from ._reward_model import RewardModel
 from ._rewards import Reward, Rewards
-from ..records._samples import Prompt
+from ..records._groups import Prompt
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs

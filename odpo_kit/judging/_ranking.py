@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_ranking', 'rank']
 
-# %% ../../nbs/judging/ranking.ipynb #0ef15553
+# %% ../../nbs/judging/ranking.ipynb #d035f016
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,116 +14,103 @@ from statistics import fmean
 
 from ..config import Config
 from ..errors import ConfigError
-from ._asking import ask_pairwise, ask_reward
+from ._asking import ask_reward
 from ._interface import Judge, is_pairwise
-from ._rewards import Score
+from ._knockout import Knockout, Verdict
 from ..models._processes import Processes
-from ..records._pairs import Pair, Pairs, Verdicts
-from ..records._samples import Completion, Prompt, Samples
+from ..records._groups import Batch, Completion, Group, pair_of
 from ..sampling._drawing import hashed
 
-# %% ../../nbs/judging/ranking.ipynb #0d73fbfb
-@dataclass(frozen=True)
-class _Outcome:
-    """What the judge made of one prompt."""
-
-    result: tuple[int, int] | str  # the indices of chosen and rejected, or "tied" or "failed"
-    scores: Sequence[Score] = ()
-    parts: Mapping[str, Sequence[Score]] = field(default_factory=dict)
-    metrics: Mapping[str, float] = field(default_factory=dict)
-
-
-def _extremes(scores: Sequence[Score], group: Sequence[Completion], seed: int) -> tuple[int, int] | str:
-    ranked = sorted((score, hashed(seed, index), index) for index, score in enumerate(scores) if score is not None)
+# %% ../../nbs/judging/ranking.ipynb #effaa49a
+def _extremes(group: Group, run_seed: int) -> Verdict:
+    """The best and the worst of a scored group."""
+    seed = hashed(run_seed, group.prompt.seed_key)
+    ranked = sorted(
+        (completion.score, hashed(seed, index), index)
+        for index, completion in enumerate(group.completions)
+        if completion.score is not None
+    )
     if len(ranked) < 2:
         return "failed"
-    (low, _, worst), (high, _, best) = ranked[0], ranked[-1]
-    return "tied" if low == high or group[best].ids == group[worst].ids else (best, worst)
+    low, _, worst = ranked[0]
+    high, _, best = ranked[-1]
+    if low == high or group.completions[best].ids == group.completions[worst].ids:
+        return "tied"
+    return best, worst
 
 
-def _by_scores(
-    judge: Judge, prompts: Sequence[Prompt], groups: Sequence[Sequence[Completion]], config: Config
-) -> list[_Outcome]:
-    (totals, parts), outcomes, start = ask_reward(judge, prompts, groups), [], 0
-    for prompt, group in zip(prompts, groups, strict=True):
-        own, start = slice(start, start + len(group)), start + len(group)
-        fines = [0 if completion.finished else config.missing_eos_penalty or 0 for completion in group]
-        scores = [None if score is None else score - fine for score, fine in zip(totals[own], fines, strict=True)]
-        result = _extremes(scores, group, hashed(config.seed, prompt.seed_key))
-        outcomes.append(_Outcome(result, scores, {name: values[own] for name, values in parts.items()}))
-    return outcomes
+def _scored(judge: Judge, groups: Sequence[Group], config: Config) -> list[Group]:
+    """`groups` with a reward's score on each completion."""
+    totals, parts = ask_reward(judge, [group.prompt for group in groups], [group.completions for group in groups])
+    scored = []
+    place = 0
+    for group in groups:
+        completions = []
+        for completion in group.completions:
+            score = totals[place]
+            if score is not None and not completion.finished:
+                score -= config.missing_eos_penalty or 0
+            own_parts = {name: values[place] for name, values in parts.items()}
+            completions.append(replace(completion, score=score, parts=own_parts))
+            place += 1
+        scored.append(replace(group, completions=completions))
+    return scored
 
-# %% ../../nbs/judging/ranking.ipynb #971c4393
-class _Knockout:
-    def __init__(self, judge: Judge, prompts: Sequence[Prompt], groups: Sequence[Sequence[Completion]]) -> None:
-        self._judge, self._prompts, self._groups = judge, prompts, groups
-        self._played: dict[tuple[int, int, int], Score] = {}  # (prompt, first, second): the chance that first wins
-        self.metrics: Mapping[str, float] = {}
-
-    def _play(self, matches: Sequence[tuple[int, int, int]]) -> None:
-        texts = {(p, a, b): (self._groups[p][a].text, self._groups[p][b].text) for p, a, b in matches}
-        new = [match for match, (first, second) in texts.items() if first != second and match not in self._played]
-        if new:
-            verdicts, metrics = ask_pairwise(
-                self._judge, [self._prompts[p] for p, _, _ in new], [texts[m] for m in new]
-            )
-            self.metrics = self.metrics or metrics
-            for (p, a, b), verdict in zip(new, verdicts, strict=True):
-                self._played[p, a, b], self._played[p, b, a] = verdict, None if verdict is None else 1 - verdict
-
-    def _survivors(self, prompt: int, field: Sequence[int], winners: bool) -> list[int]:
-        matches = zip(field[::2], field[1::2], strict=False)
-        going = [b if (self._played.get((prompt, a, b)) == 0) == winners else a for a, b in matches]
-        return going + list(field[len(going) * 2 :])
-
-    def results(self) -> list[tuple[int, int] | str]:
-        fields = {(p, side): list(range(len(group))) for p, group in enumerate(self._groups) for side in (True, False)}
-        while any(len(field) > 1 for field in fields.values()):
-            self._play(
-                [(p, a, b) for (p, _), field in fields.items() for a, b in zip(field[::2], field[1::2], strict=False)]
-            )
-            fields = {(p, side): self._survivors(p, field, side) for (p, side), field in fields.items()}
-        finals = [(p, fields[p, True][0], fields[p, False][0]) for p in range(len(self._groups))]
-        self._play(finals)
-        verdicts = [(self._played.get((p, a, b), 0.5), a, b) for p, a, b in finals]
-        return [
-            "failed" if v is None else "tied" if v == 0.5 else (a, b) if v > 0.5 else (b, a) for v, a, b in verdicts
-        ]
-
-# %% ../../nbs/judging/ranking.ipynb #53e295bc
+# %% ../../nbs/judging/ranking.ipynb #5844c353
 def check_ranking(judge: Judge, config: Config) -> None:
+    """Refuse options under which this judge can make no pairs."""
     if config.missing_eos_penalty is not None and is_pairwise(judge):
         raise ConfigError("missing_eos_penalty is taken from a score, and a pairwise judge gives none. Set it to None.")
     if config.num_generations < 2:
         raise ConfigError("A pair needs two completions of a prompt. Set num_generations to 2 or more.")
 
 
-def _outcomes(judge: Judge, items: Sequence[tuple[Prompt, Sequence[Completion]]], config: Config) -> list[_Outcome]:
-    prompts, groups = [prompt for prompt, _ in items], [group for _, group in items]
+@dataclass(frozen=True)
+class _Outcome:
+    """What the judge made of one group."""
+
+    completions: Sequence[Completion]  # with their scores
+    verdict: Verdict
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+def _outcomes(judge: Judge, groups: Sequence[Group], config: Config) -> list[_Outcome]:
+    if not groups:
+        return []
     if not is_pairwise(judge):
-        return _by_scores(judge, prompts, groups, config) if items else []
-    knockout = _Knockout(judge, prompts, groups)
-    return [_Outcome(result, metrics=knockout.metrics) for result in knockout.results()]
+        return [_Outcome(group.completions, _extremes(group, config.seed)) for group in _scored(judge, groups, config)]
+    knockout = Knockout(judge, groups)
+    verdicts = knockout.verdicts()
+    both = zip(groups, verdicts, strict=True)
+    return [_Outcome(group.completions, verdict, knockout.metrics) for group, verdict in both]
 
 
-def _pair(samples: Samples, index: int, best: int, worst: int, scores: Sequence[Score]) -> Pair:
-    group, (high, low) = samples._groups[index], (scores[best], scores[worst]) if scores else (None, None)
-    return Pair(samples._prompts[index], group[best], group[worst], high, low, (index, best, worst))
+def _mean_metrics(outcomes: Sequence[_Outcome]) -> dict[str, float]:
+    reported: dict[str, list[float]] = {}
+    for outcome in outcomes:
+        for name, value in outcome.metrics.items():
+            reported.setdefault(name, []).append(value)
+    return {name: fmean(values) for name, values in reported.items()}
 
 
-def rank(judge: Judge, samples: Samples, config: Config, processes: Processes) -> Pairs:
-    check_ranking(judge, replace(config, num_generations=min(map(len, samples._groups))))
-    began, items = time.perf_counter(), list(zip(samples._prompts, samples._groups, strict=True))
-    outcomes = processes.map(lambda share: _outcomes(judge, share, config), items)
-    pairs = [_pair(samples, i, *o.result, o.scores) for i, o in enumerate(outcomes) if not isinstance(o.result, str)]
-    counts = Counter(outcome.result for outcome in outcomes)
-    reported = dict.fromkeys(name for outcome in outcomes for name in outcome.metrics)
-    metrics = {name: fmean(o.metrics[name] for o in outcomes if name in o.metrics) for name in reported}
-    verdicts = Verdicts(
-        samples,
-        scores=None if is_pairwise(judge) else [score for outcome in outcomes for score in outcome.scores],
-        parts={name: [score for outcome in outcomes for score in outcome.parts[name]] for name in outcomes[0].parts},
-        counts={"tied": counts["tied"], "failed": counts["failed"]},
-        metrics=metrics | {"time/judge": time.perf_counter() - began},
+def rank(judge: Judge, samples: Batch, config: Config, processes: Processes) -> Batch:
+    """The pairs that `judge` finds among `samples`. Called alike on every process."""
+    smallest = min(len(group.completions) for group in samples.groups)
+    check_ranking(judge, replace(config, num_generations=smallest))
+    began = time.perf_counter()
+    outcomes = processes.map(lambda share: _outcomes(judge, share, config), list(samples.groups))
+    sampled = []
+    pairs = []
+    for index, (group, outcome) in enumerate(zip(samples.groups, outcomes, strict=True)):
+        sampled.append(replace(group, completions=outcome.completions))
+        if not isinstance(outcome.verdict, str):
+            best, worst = outcome.verdict
+            pairs.append(pair_of(group.prompt, outcome.completions[best], outcome.completions[worst], index))
+    verdicts = Counter(outcome.verdict for outcome in outcomes)
+    return Batch(
+        pairs,
+        samples.span,
+        sampled=sampled,
+        counts={"tied": verdicts["tied"], "failed": verdicts["failed"]},
+        metrics={**samples.metrics, **_mean_metrics(outcomes), "time/judge": time.perf_counter() - began},
     )
-    return Pairs(pairs, verdicts, samples._ticket)

@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['Answer', 'Comparison', 'compared', 'Evaluation']
 
-# %% ../../nbs/records/results.ipynb #6b5e32a1
+# %% ../../nbs/records/results.ipynb #ed513bbf
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 
-from ._samples import Prompt, Record, with_columns
+from ._groups import Prompt
 from ._scores import Tokens
 from ._text import TOKEN_LEGEND, TextFrame, as_text, counted, table
+from ._views import Record, with_columns
 
-# %% ../../nbs/records/results.ipynb #bffda528
+# %% ../../nbs/records/results.ipynb #320c1271
 @dataclass(frozen=True)
 class Answer:
+    """What one model wrote, with both models' log-probs of it."""
+
     text: str
     tokens: Tokens
     score: float | None = None
@@ -26,7 +29,11 @@ class Answer:
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Record):
-    """The policy's and the reference's completions of the same prompts."""
+    """The policy's and the reference's completions of the same prompts. `len` counts the prompts.
+
+    Example:
+        session.compare(prompts[:2])
+    """
 
     _prompts: Sequence[Prompt]
     _policy: Sequence[Answer]
@@ -39,7 +46,11 @@ class Comparison(Record):
         return any(answer.score is not None for answer in (*self._policy, *self._reference))
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per prompt, with `policy_score` and `reference_score` where the judge gives scores."""
+        """A row per prompt, with `policy_score` and `reference_score` where the judge gives scores.
+
+        Example:
+            session.compare(prompts[:2]).to_frame()[["policy", "reference"]]
+        """
         rows = []
         for prompt, policy, reference in zip(self._prompts, self._policy, self._reference, strict=True):
             row: dict[str, Any] = {"prompt": prompt.content, "policy": policy.text, "reference": reference.text}
@@ -49,7 +60,11 @@ class Comparison(Record):
         return TextFrame(rows)
 
     def tokens(self) -> pd.DataFrame:
-        """A row per token; `model` says which of the two wrote it."""
+        """A row per token; `model` says which of the two wrote it.
+
+        Example:
+            session.compare(prompts[:2]).tokens().groupby("model").log_ratio.mean()
+        """
         return TextFrame(
             row
             for index, answers in enumerate(zip(self._policy, self._reference, strict=True))
@@ -65,7 +80,9 @@ class Comparison(Record):
         for prompt, *answers in zip(self._prompts, self._policy, self._reference, strict=True):
             row: dict[str, object] = {"prompt": as_text(prompt.content)}
             for model, answer in zip(("policy", "reference"), answers, strict=True):
-                row |= {model: answer.tokens.view()} | ({f"{model} score": answer.score} if self._scored() else {})
+                row[model] = answer.tokens.view()
+                if self._scored():
+                    row[f"{model} score"] = answer.score
             rows.append(row)
         return rows
 
@@ -78,10 +95,18 @@ def compared(comparison: Comparison) -> list[tuple[Prompt, Answer, Answer]]:
     """Each prompt, with the policy's answer and then the reference's."""
     return list(zip(comparison._prompts, comparison._policy, comparison._reference, strict=True))
 
-# %% ../../nbs/records/results.ipynb #34c88d0d
+# %% ../../nbs/records/results.ipynb #7dfd44c0
 @dataclass(frozen=True, repr=False)
 class Evaluation(Record):
-    """Held-out figures in `metrics`; the reason for any that is absent in `notes`."""
+    """Held-out figures, and the rows they were counted from. `len` counts the rows.
+
+    Attributes:
+        metrics: The figures, by name.
+        notes: The reason for each figure that is absent.
+
+    Example:
+        session.evaluate(prompts[:4]).metrics["eval_win_rate"]
+    """
 
     metrics: dict[str, float]
     _table: pd.DataFrame
@@ -91,7 +116,11 @@ class Evaluation(Record):
         return len(self._table)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per prompt, with its completions and the verdict."""
+        """A row per prompt, with its completions and the verdict.
+
+        Example:
+            session.evaluate(prompts[:4]).to_frame()
+        """
         return TextFrame(self._table.copy())
 
     def _caption(self) -> str:

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['text_encoder_of', 'evaluation_seed_keys', 'given_seed_keys', 'CompletionGenerator', 'sample']
 
-# %% ../../nbs/sampling/generator.ipynb #dfb3edb5
+# %% ../../nbs/sampling/generator.ipynb #2e2e1ae9
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config import _SAMPLING, Config, _changed
+from ..config import _SAMPLING, Config, _changed, _takes_options
 from ..data._encoding import TextEncoder, completion_text, encode_prompts
 from ..data._feed import typed_rows
 from ..data._rows import Row
@@ -20,7 +20,8 @@ from ..models._compute import Compute
 from ..models._loading import Model, Source, Tokenizer, context_length, load_model, load_tokenizer, stop_ids
 from ..models._logps import check_ids
 from ..models._processes import Processes
-from ..records._samples import Completion, Prompt, Samples
+from ..records._groups import Batch, Completion, Group, Prompt
+from ..records._samples import Samples
 from ..records._text import as_text
 from ._drawing import Request, SampledTokens, SamplingParams, hashed
 from ._sampler import Sampler, TorchSampler
@@ -40,7 +41,7 @@ def given_seed_keys(rows: Sequence[tuple[int, Row]], step: int = 0) -> list[str]
     """Seed keys that include the text, so that a dataset sampled chunk by chunk does not reuse its random numbers."""
     return [f"step {step} given {index} {as_text(row['prompt'])}" for index, row in rows]
 
-# %% ../../nbs/sampling/generator.ipynb #b0df0309
+# %% ../../nbs/sampling/generator.ipynb #71ccb86a
 @dataclass(frozen=True)
 class CompletionGenerator:
     """All that sampling needs beside a model and prompts: the encoder, the precision, the processes and the sampler."""
@@ -50,7 +51,7 @@ class CompletionGenerator:
     processes: Processes = field(default_factory=Processes)
     sampler: Sampler = field(default_factory=TorchSampler)
 
-    def samples(self, model: Model, prompts: Sequence[Prompt], config: Config) -> Samples:
+    def samples(self, model: Model, prompts: Sequence[Prompt], config: Config) -> Batch:
         """`config.num_generations` completions of each prompt. Called alike on every process."""
         began = time.perf_counter()
         count = config.num_generations
@@ -63,8 +64,9 @@ class CompletionGenerator:
         groups = []
         for index, prompt in enumerate(prompts):
             own_results = results[index * count : (index + 1) * count]
-            groups.append([self._completion(prompt, result) for result in own_results])
-        return Samples(prompts, groups, _seconds=time.perf_counter() - began)
+            completions = [self._completion(prompt, result, number) for number, result in enumerate(own_results)]
+            groups.append(Group(prompt, completions, index))
+        return Batch(groups, metrics={"time/sample": time.perf_counter() - began})
 
     def _params(self, config: Config) -> SamplingParams:
         return SamplingParams(
@@ -75,21 +77,21 @@ class CompletionGenerator:
             stop_ids=self.encoder.stop_ids,
         )
 
-    def _completion(self, prompt: Prompt, result: SampledTokens) -> Completion:
+    def _completion(self, prompt: Prompt, result: SampledTokens, number: int) -> Completion:
         text = completion_text(self.encoder, prompt, result.ids)
         finished = result.ids[-1] in self.encoder.stop_ids
-        return Completion(text, result.ids, finished, result.logps)
+        return Completion(text, result.ids, finished, result.logps, index=number)
 
-# %% ../../nbs/sampling/generator.ipynb #4ea79799
+# %% ../../nbs/sampling/generator.ipynb #5cd674ec
+@_takes_options(_SAMPLING, defaults=True)
 def sample(model: Source, tokenizer: Tokenizer, prompts: object, **options: Any) -> Samples:
     """Sample completions of `prompts`, with no session.
 
     Args:
         model: A model, a Hub id or a folder.
-        tokenizer: Its tokenizer.
-        prompts: One string, or a list of strings, chats or rows with a `prompt` column.
-        **options: The sampling and length options of `Config`, such as `num_generations`, `max_new_tokens`,
-            `temperature`, `top_k` and `top_p`, and `seed`.
+        tokenizer: A tokenizer, a Hub id or a folder.
+        prompts: One string, chat or row, a list of them, or a dataset with a `prompt` column.
+        **options: Those above.
 
     Returns:
         `Samples`, with `num_generations` completions of each prompt.
@@ -105,4 +107,5 @@ def sample(model: Source, tokenizer: Tokenizer, prompts: object, **options: Any)
     encoded, notice = encode_prompts(encoder, rows, given_seed_keys(rows), config)
     if notice:
         _warn(notice)
-    return CompletionGenerator(encoder, Compute.of(loaded)).samples(loaded, encoded, config)
+    generator = CompletionGenerator(encoder, Compute.of(loaded))
+    return Samples(generator.samples(loaded, encoded, config))

@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = ['Attached']
 
-# %% ../../nbs/session/attached.ipynb #806e9df3
+# %% ../../nbs/session/attached.ipynb #c87a2386
 import os
-import threading
 import time
-from itertools import groupby
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NoReturn
 
 import pandas as pd
 
@@ -20,52 +18,70 @@ from .. import errors
 from ..config import Config, _plain
 from ..data._feed import typed_rows
 from ..errors import ConfigError, StateError, StorageError
+from ..history._log import Log
 from ..hooks._monitor import Monitor
+from ..records._groups import Prompt
 from ..records._results import Answer, Comparison
-from ..records._samples import Prompt
 from ..records._scores import Tokens
-from ._folder import LOGS, parsed, run_id_of
-from ._log import Log, Pages
 from ._mailbox import ALIVE, Mailbox, Message
+from ..storage._folder import run_id_of
+from ..storage._following import Follower
 
-# %% ../../nbs/session/attached.ipynb #e8dfaa3a
-class _Follower:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._log, self._lock = folder, Log(), threading.Lock()
-        self._read: dict[str, tuple[int, int]] = {}  # each file's identity, and the bytes taken from it
-
-    def _replaced(self, name: str) -> bool:
-        file, (identity, taken) = self._folder / f"{name}.jsonl", self._read[name]
-        return not file.exists() or file.stat().st_ino != identity or file.stat().st_size < taken
-
-    def _news(self, name: str) -> list[dict[str, Any]]:
-        try:
-            with (self._folder / f"{name}.jsonl").open("rb") as file:
-                start = file.seek(self._read.get(name, (0, 0))[1])
-                lines = file.read().rpartition(b"\n")[0]
-                self._read[name] = os.fstat(file.fileno()).st_ino, start + len(lines) + bool(lines)
-        except FileNotFoundError:
-            return []
-        return parsed(lines)
-
-    def log(self) -> Log:
-        with self._lock:
-            if any(map(self._replaced, self._read)):
-                self._read = {}
-                self._log.restore(Pages())
-            for row in self._news("history"):
-                self._log.record({name: value for name, value in row.items() if value is not None})
-            for name in LOGS[1:]:
-                for _, entries in groupby(self._news(name), key=lambda entry: entry["step"]):
-                    self._log.add(name, list(entries))
-        return self._log
-
-# %% ../../nbs/session/attached.ipynb #15485bad
+# %% ../../nbs/session/attached.ipynb #94b01d37
 def _check_alive(status: str) -> None:
     if status not in ALIVE:
         raise StateError(f"The run is not listening: its status is {status!r}. Go on with it by Session.load.")
 
 
+def _ask(mailbox: Mailbox, request: Message, wait: bool = True) -> Any:
+    _check_alive(mailbox.status()["status"])
+    name = mailbox.send(request | {"reply": wait})
+    if not wait:
+        return None
+    while True:
+        status = mailbox.status()["status"]  # before the answer: the run may answer and then end
+        answer = mailbox.answer(name)
+        if answer is not None:
+            break
+        _check_alive(status)
+        time.sleep(0.05)
+    if "error" in answer:
+        kind = getattr(errors, answer["kind"]) if answer["kind"] in errors.__all__ else StateError
+        raise kind(answer["error"])
+    return answer["result"]
+
+
+def _comparison(result: Message) -> Comparison:
+    sides = []
+    for side in result["sides"]:
+        sides.append([Answer(answer["text"], Tokens(**answer["tokens"]), answer["score"]) for answer in side])
+    return Comparison([Prompt(text, []) for text in result["prompts"]], *sides)
+
+
+@dataclass(frozen=True)
+class _RemoteMonitor:
+    """What panels read of a run in another process."""
+
+    log: Log
+    label: str
+    _mailbox: Mailbox
+    closed: bool = False
+    remote: bool = True
+
+    def progress(self) -> tuple[int, int | None] | None:
+        status = self._mailbox.status()
+        return tuple(status["progress"]) if status["status"] in ALIVE else None
+
+    def held_out(self) -> list[dict[str, Any]]:
+        return [{"prompt": prompt} for prompt in self._mailbox.status().get("held_out", [])]
+
+    def step_once(self) -> NoReturn:
+        raise StateError("A run in another process cannot be stepped from here. Use resume() and pause().")
+
+    def mix(self, alpha: float) -> NoReturn:
+        raise StateError("The weights of a run in another process are not here. Use save(), and Session.load().")
+
+# %% ../../nbs/session/attached.ipynb #5139c103
 class Attached:
     """A run in other processes, or one that has ended. As the last line of a cell it shows its dashboard."""
 
@@ -75,17 +91,13 @@ class Attached:
             raise StorageError(
                 f"{str(self._folder)!r} holds no run. Give the output_dir of one that has begun its first step."
             )
-        self._follower, self._mailbox, self._label = _Follower(self._folder), Mailbox(self._folder), self._folder.name
-
-    @property
-    def _log(self) -> Log:
-        return self._follower.log()
+        self._follower = Follower(self._folder)
+        self._mailbox = Mailbox(self._folder)
 
     @property
     def monitor(self) -> Monitor:
         """What panels read."""
-        facts = {"log": self._log, "label": self._label, "closed": False, "remote": True}
-        return cast(Monitor, SimpleNamespace(**facts, progress=self._progress, held_out=self._held_out))
+        return _RemoteMonitor(self._follower.log(), self._folder.name, self._mailbox)
 
     @property
     def status(self) -> str:
@@ -101,7 +113,7 @@ class Attached:
     @property
     def global_step(self) -> int:
         """Steps done."""
-        return int(max(self._log.column("step", 1), default=0))
+        return int(max(self._follower.log().column("step", 1), default=0))
 
     @property
     def config(self) -> Config:
@@ -112,52 +124,29 @@ class Attached:
     @property
     def history(self) -> pd.DataFrame:
         """A row of metrics per step."""
-        return self._log.history()
+        return self._follower.log().history()
 
     @property
     def completions(self) -> pd.DataFrame:
         """A row per completion."""
-        return self._log.completions()
+        return self._follower.log().completions()
 
     @property
     def events(self) -> pd.DataFrame:
         """A row per edit, save and warning."""
-        return self._log.events()
-
-    def _progress(self) -> tuple[int, int | None] | None:
-        status = self._mailbox.status()
-        return tuple(status["progress"]) if status["status"] in ALIVE else None
-
-    def _held_out(self) -> list[dict[str, Any]]:
-        return [{"prompt": prompt} for prompt in self._mailbox.status().get("held_out", [])]
-
-    def _ask(self, request: Message, wait: bool = True) -> Any:
-        _check_alive(self.status)
-        name = self._mailbox.send(request | {"reply": wait})
-        if not wait:
-            return None
-        while True:
-            status, answer = self.status, self._mailbox.answer(name)  # in this order: it may answer and then end
-            if answer is not None:
-                break
-            _check_alive(status)
-            time.sleep(0.05)
-        if "error" in answer:
-            kind = getattr(errors, answer["kind"]) if answer["kind"] in errors.__all__ else StateError
-            raise kind(answer["error"])
-        return answer["result"]
+        return self._follower.log().events()
 
     def pause(self, *, wait: bool = True) -> None:
         """Hold every process after the present step."""
-        self._ask({"do": "pause"}, wait)
+        _ask(self._mailbox, {"do": "pause"}, wait)
 
     def resume(self) -> None:
         """Let a paused run go on."""
-        self._ask({"do": "resume"})
+        _ask(self._mailbox, {"do": "resume"})
 
     def stop(self, *, wait: bool = True) -> None:
         """End the run after the present step, with a checkpoint."""
-        self._ask({"do": "stop"}, wait)
+        _ask(self._mailbox, {"do": "stop"}, wait)
         while wait and self.status in ALIVE:
             time.sleep(0.05)
 
@@ -165,7 +154,7 @@ class Attached:
         """Have the run write a checkpoint in its folder."""
         if path is not None:
             raise ConfigError("An attached run saves in its own folder. Call save() with no path, and copy the result.")
-        return self._folder / str(self._ask({"do": "save"}))
+        return self._folder / str(_ask(self._mailbox, {"do": "save"}))
 
     def set(self, **options: Any) -> None:
         """Change options from the next step on."""
@@ -173,15 +162,12 @@ class Attached:
             raise ConfigError(
                 f"{code[0]} is code, which cannot be sent to another process. Stop, and load the run with it."
             )
-        self._ask({"do": "set", "options": {name: _plain(name, value) for name, value in options.items()}})
+        _ask(self._mailbox, {"do": "set", "options": {name: _plain(name, value) for name, value in options.items()}})
 
     def compare(self, prompts: object, **options: Any) -> Comparison:
         """Policy beside reference, computed by the run between two steps."""
-        result = self._ask({"do": "compare", "prompts": [row for _, row in typed_rows(prompts)], "options": options})
-        policy, reference = (
-            [Answer(a["text"], Tokens(**a["tokens"]), a["score"]) for a in side] for side in result["sides"]
-        )
-        return Comparison([Prompt(text, []) for text in result["prompts"]], policy, reference)
+        rows = [row for _, row in typed_rows(prompts)]
+        return _comparison(_ask(self._mailbox, {"do": "compare", "prompts": rows, "options": options}))
 
     def dashboard(self) -> Any:
         """Live curves, pairs, comparisons and controls."""

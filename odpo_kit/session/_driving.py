@@ -5,162 +5,116 @@
 # %% auto #0
 __all__ = ['Drive']
 
-# %% ../../nbs/session/driving.ipynb #7d67ef0c
+# %% ../../nbs/session/driving.ipynb #f9868a71
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Never
 
 from tqdm.auto import tqdm
 
-from ..errors import OdpoError, StateError
-from ..hooks._callback import Run
 from ..judging._human import label_queue
 from ..judging._interface import Waiting
+from ..records._groups import Batch
 from ..records._scores import Step
-from ..records._text import as_text
+from ._assembly import Assembly
 from ._control import Control
 from ._goal import Goal
-from ._mailbox import Mailbox, Message
-from ._runner import Runner
+from ._serving import Server, Steerable
 
-# %% ../../nbs/session/driving.ipynb #cdfa3ea7
+# %% ../../nbs/session/driving.ipynb #b7d27c64
+_ON_THE_BAR = {"objective/scores": "reward", "objective/kl": "kl", "loss": "loss"}
+
+
 @dataclass
 class Drive:
-    run: Run
-    runner: Runner
+    """One stretch of a run, from a start or a resume to a pause or the end."""
+
+    session: Steerable
+    assembly: Assembly
     control: Control
     goal: Goal
     turn: Callable[[], AbstractContextManager[object]]
-    edit: Callable[..., None]
-    bar: bool = False
+    advance: Callable[[Batch], Step]
+    with_bar: bool = False
     once: bool = False  # one step, then back to the pause
 
     def __call__(self) -> bool:
         """Returns whether the run is only paused."""
-        runner, loop = self.runner, self.runner.loop
-        own_bar = any(callback.draws_progress for callback in runner.listeners.callbacks)
-        hidden, last = not self.bar or own_bar or not loop.processes.is_main, self.goal.last_step(loop)
-        self._mailbox = Mailbox(runner.folder.path) if runner.folder else None
-        ending: Message = {"status": "ended"}
-        with self.turn():
-            runner.begin(self.run)
-            self._on_main(lambda mailbox: mailbox.open(self._describe))
-        try:
-            with _Hidden() if hidden else tqdm(total=last and last - loop.step, unit="step", dynamic_ncols=True) as bar:
-                more = self._steps(bar)
-            if not more:
-                self._finish()
-            return more
-        except KeyboardInterrupt:
-            if loop.processes.count == 1 and not loop.torn:
-                self._finish()
-            raise
-        except Exception as error:
-            ending = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
-            loop.log.event(loop.step, "warning", "failed", f"The run failed with {ending['error']}")
-            raise
-        finally:
-            if self._mailbox and loop.processes.is_main:
-                self._mailbox.close(self._describe() | ending)
+        loop = self.assembly.loop
+        folder = self.assembly.store.folder
+        server = Server(self.session, self.assembly, self.control, self.goal, folder) if folder else None
+        with ExitStack() as stack:
+            with self.turn():
+                self.assembly.begin(self.session)
+                if server:
+                    stack.enter_context(server.listening())
+            try:
+                paused = self._steps(server)
+                if not paused:
+                    self._finish()
+                return paused
+            except KeyboardInterrupt:
+                if loop.processes.count == 1 and not loop.partial_update:
+                    self._finish()
+                raise
+            except Exception as error:
+                self.assembly.history.event("warning", "failed", f"The run failed with {type(error).__name__}: {error}")
+                raise
 
     def _finish(self) -> None:
         with self.turn():
-            self.runner.finish(self.run)
+            self.assembly.finish(self.session)
 
-    def _steps(self, bar: Any) -> bool:
-        control, loop, done, first = self.control, self.runner.loop, False, self.runner.loop.step
-        while True:
-            with self.turn():
-                self._serve()
-                wishes = loop.processes.each(lambda done=done: "stop" if done else control.asked)  # type: ignore[misc]
-                if "stop" in wishes or self.goal.reached(loop):
-                    return False
-                if "pause" in wishes or (self.once and loop.step > first):
-                    return True
-                step = self._step()
-                if step is not None:
-                    done = bool(self.goal.until and self.goal.until(step))
-                    self._show(bar, step)
-            if step is None:
-                time.sleep(0.05)
+    def _steps(self, server: Server | None) -> bool:
+        loop = self.assembly.loop
+        first = loop.step
+        with ExitStack() as stack:
+            bar = self._bar(stack)
+            while True:
+                with self.turn():
+                    if server:
+                        server.serve()
+                    wishes = loop.processes.each(lambda: self.control.asked)
+                    if "stop" in wishes or self.goal.reached(loop):
+                        return False
+                    if "pause" in wishes or (self.once and loop.step > first):
+                        return True
+                    step = self._step()
+                    if step is not None:
+                        if self.goal.until and self.goal.until(step):
+                            self.control.ask("stop", wait=False)
+                        self._show(bar, step)
+                if step is None:
+                    time.sleep(0.05)
 
     def _step(self) -> Step | None:
-        control, judge = self.control, self.runner.loop.judge
-        if control.activity == "paused" or (
-            control.activity == "waiting" and (queue := label_queue(judge)) is not None and not queue.ready()
-        ):
+        """The next step; None while the run is paused or waits for a person."""
+        queue = label_queue(self.assembly.loop.judge)
+        unlabelled = self.control.status == "waiting" and queue is not None and not queue.ready()
+        if self.control.status == "paused" or unlabelled:
             return None
         try:
-            pairs = self.runner.next_pairs()
+            batch = self.assembly.next_pairs()
         except Waiting:
-            control.activity = "waiting"
+            self.control.report("waiting")
             return None
-        control.activity = "running"
-        self.runner.listeners.start(self.run)
-        return self.runner.update(self.run, pairs)
+        self.control.report("running")
+        return self.advance(batch)
 
-    def _show(self, bar: Any, step: Step) -> None:
-        names = {"objective/scores": "reward", "objective/kl": "kl", "loss": "loss"}
-        bar.set_postfix(
-            {short: f"{step.metrics[name]:.2f}" for name, short in names.items() if name in step.metrics}, refresh=False
-        )
-        bar.update()
-        loop = self.runner.loop
-        self.runner.listeners.tell("on_progress", self.run, "train", loop.step, self.goal.last_step(loop))
+    def _bar(self, stack: ExitStack) -> "tqdm[Never] | None":
+        loop = self.assembly.loop
+        has_own_bar = any(callback.draws_progress for callback in self.assembly.callbacks.callbacks)
+        if not self.with_bar or has_own_bar or not loop.processes.is_main:
+            return None  # even a disabled tqdm starts a thread
+        last = self.goal.last_step(loop)
+        return stack.enter_context(tqdm(total=last and last - loop.step, unit="step", dynamic_ncols=True))
 
-    def _on_main(self, work: Callable[[Mailbox], Any]) -> Any:
-        mailbox = self._mailbox
-        return self.runner.loop.processes.on_main(lambda: work(mailbox)) if mailbox else None
-
-    def _describe(self) -> Message:
-        loop = self.runner.loop
-        options = {name: value for name, value in vars(loop.config).items() if not callable(value)}
-        held_out = [row["prompt"] for rows in self.runner.held_out.values() for _, row in rows[:50] if "prompt" in row]
-        progress = [self.goal.first, self.goal.last_step(loop)]
-        return {
-            "status": self.control.activity,
-            "step": loop.step,
-            "progress": progress,
-            "config": options,
-            "held_out": held_out,
-            "writer": self.runner.writer,
-        }
-
-    def _serve(self) -> None:
-        for name, request in self._on_main(Mailbox.collect) or ():
-            try:
-                answer = {"result": self._answer(request)}
-            except (OdpoError, TypeError, KeyError) as error:  # a bad request must not end the run
-                answer = {"error": str(error), "kind": type(error).__name__}
-            self.runner.flush()
-            self._on_main(lambda mailbox: mailbox.publish(self._describe()))
-            if request.get("reply", True):
-                self._on_main(lambda mailbox, name=name, answer=answer: mailbox.reply(name, answer))  # type: ignore[misc]
-
-    def _answer(self, request: Message) -> Any:
-        match request["do"]:
-            case "pause" | "resume":
-                self.control.activity = "paused" if request["do"] == "pause" else "running"
-            case "stop":
-                self.control.asked = "stop"
-            case "save":
-                return self.runner.save(self.run, None).name
-            case "set":
-                self.edit(**request["options"])
-            case "compare":
-                result = self.runner.looking.compare(list(request["prompts"]), None, request["options"])
-                sides = [[asdict(answer) for answer in side] for side in (result._policy, result._reference)]
-                return {"prompts": [as_text(prompt.content) for prompt in result._prompts], "sides": sides}
-            case other:
-                raise StateError(f"The run does not know the request {other!r}.")
-        return None
-
-
-class _Hidden(AbstractContextManager["_Hidden"]):
-    """No bar at all: even a disabled tqdm starts a thread."""
-
-    def __exit__(self, *_: object) -> None: ...
-    def set_postfix(self, *_: object, **__: object) -> None: ...
-    def update(self) -> None: ...
+    def _show(self, bar: "tqdm[Never] | None", step: Step) -> None:
+        if bar is not None:
+            shown = {short: f"{step.metrics[name]:.2f}" for name, short in _ON_THE_BAR.items() if name in step.metrics}
+            bar.set_postfix(shown, refresh=False)
+            bar.update()
+        loop = self.assembly.loop
+        self.assembly.callbacks.tell("on_progress", self.session, "train", loop.step, self.goal.last_step(loop))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Until', 'Goal']
 
-# %% ../../nbs/session/goal.ipynb #f8a5a631
+# %% ../../nbs/session/goal.ipynb #f9efb3a9
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +13,21 @@ from dataclasses import dataclass
 from ..config import _POSITIVE, _whole
 from ..errors import ConfigError, _warn
 from ..records._scores import Step
-from ._loop import Loop
+from ..training._loop import Loop
 
-# %% ../../nbs/session/goal.ipynb #68fc0613
+# %% ../../nbs/session/goal.ipynb #6ef14cf2
 Until = Callable[[Step], object]
+
+
+def _epoch(loop: Loop) -> float:
+    feed = loop.loader.feed
+    return feed.epoch(feed.settle(loop.position))
 
 
 @dataclass(frozen=True)
 class Goal:
+    """The step at which a run began, and the step, epoch or condition at which it ends."""
+
     first: int
     step: int | None
     epoch: float | None
@@ -28,9 +35,10 @@ class Goal:
 
     @classmethod
     def of(cls, loop: Loop, steps: int | None, epochs: float | None, until: Until | None) -> "Goal":
+        """The goal that the arguments of `run` mean now."""
         config = loop.config
         _whole(0).or_none().check("steps", steps)
-        (_POSITIVE if loop.feed.length else _whole(1)).or_none().check("epochs", epochs)
+        (_POSITIVE if loop.loader.feed.length else _whole(1)).or_none().check("epochs", epochs)
         if until is not None and not callable(until):
             raise ConfigError("until must be a function of a step, such as lambda step: step.metrics['loss'] < 0.3.")
         last = None if steps is None else loop.step + steps
@@ -43,29 +51,27 @@ class Goal:
             last = config.max_steps
             if last is not None and last <= loop.step:
                 _warn(f"The run is already at max_steps ({last}). Raise it with set(), or ask for a number of steps.")
-        epochs = 1 if last is None and epochs is None and until is None else epochs
-        return cls(
-            loop.step,
-            last,
-            None if epochs is None else loop.feed.epoch(loop.feed.settle(loop.position)) + epochs,
-            until,
-        )
+        if last is None and epochs is None and until is None:
+            epochs = 1
+        return cls(loop.step, last, None if epochs is None else _epoch(loop) + epochs, until)
 
     def reached(self, loop: Loop) -> bool:
         if self.step is not None and loop.step >= self.step:
             return True
-        return self.epoch is not None and loop.feed.epoch(loop.feed.settle(loop.position)) >= self.epoch - 1e-9
+        return self.epoch is not None and _epoch(loop) >= self.epoch - 1e-9
 
     def last_step(self, loop: Loop) -> int | None:
         """The step at which the run will end, if that can be known."""
-        rows, size, (epoch, done) = loop.feed.length, loop.config.batch_size, loop.position
+        rows = loop.loader.feed.length
         if self.epoch is None or rows is None:
             return self.step
-        whole, part = divmod(round(self.epoch * rows), rows)
-        if whole == epoch:
-            left = math.ceil((part - done) / size)
+        size = loop.config.batch_size
+        now = loop.position
+        last_epoch, last_row = divmod(round(self.epoch * rows), rows)
+        if last_epoch == now.epoch:
+            left = math.ceil((last_row - now.rows) / size)
         else:
-            left = (
-                math.ceil((rows - done) / size) + (whole - epoch - 1) * math.ceil(rows / size) + math.ceil(part / size)
-            )
-        return min(loop.step + max(0, left), math.inf if self.step is None else self.step)  # type: ignore[return-value]
+            in_whole_epochs = (last_epoch - now.epoch - 1) * math.ceil(rows / size)
+            left = math.ceil((rows - now.rows) / size) + in_whole_epochs + math.ceil(last_row / size)
+        by_epochs = loop.step + max(0, left)
+        return by_epochs if self.step is None else min(by_epochs, self.step)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SILENCE', 'ALIVE', 'Message', 'read_json', 'Mailbox']
 
-# %% ../../nbs/session/mailbox.ipynb #7cc49356
+# %% ../../nbs/session/mailbox.ipynb #96ecef16
 import json
 import os
 import socket
@@ -17,9 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ._folder import write_json
+from ..storage._files import write_json
 
-# %% ../../nbs/session/mailbox.ipynb #c5729de2
+# %% ../../nbs/session/mailbox.ipynb #5d7936af
 SILENCE = 30.0  # seconds without a heartbeat, after which a run counts as dead
 ALIVE = ("running", "paused", "waiting")
 Message = dict[str, Any]
@@ -33,6 +33,8 @@ def read_json(path: Path) -> Message | None:
 
 
 class Mailbox:
+    """Either end of a run's `live/` folder. The run's end owns the heartbeat's thread."""
+
     def __init__(self, folder: Path) -> None:
         self._live = folder / "live"
         self._closing = threading.Event()

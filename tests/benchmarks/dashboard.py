@@ -34,7 +34,7 @@ def with_history(steps):
     for step in range(2, steps + 1):
         made._log.record({name: value * noise.uniform(0.5, 1.5) for name, value in metrics.items()} | {"step": step})
         made._log.add("completions", [entry | {"step": step} for entry in entries])
-    made._loop.step = steps
+    made._history.step = steps
     assert made.global_step == steps
     return made
 

@@ -13,7 +13,7 @@ import pytest
 
 import odpo_kit
 from odpo_kit import Callback, Config, OdpoError
-from odpo_kit.session._health import CHECKS
+from odpo_kit.history._health import CHECKS
 from tests import tiny
 
 NBS = Path(__file__).parents[2] / "nbs"

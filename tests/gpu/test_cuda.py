@@ -97,4 +97,4 @@ def test_really_running_out_of_memory_halves_the_pass():
         metrics = run.step().metrics
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert metrics["pairs/used"] == 64 and run._loop.passes._halvings > 0
+    assert metrics["pairs/used"] == 64 and run._loop._micro_batcher.halvings > 0

@@ -10,18 +10,19 @@ from odpo_kit import Config, RewardModel, Rewards
 from odpo_kit.errors import ConfigError, JudgeError, ModelError
 from odpo_kit.judging._ranking import rank
 from odpo_kit.models._processes import Processes
-from odpo_kit.records._samples import Completion, Prompt, Samples
+from odpo_kit.records._groups import Batch, Completion, Group, Prompt
 from tests import tiny
 
 
 def samples(*groups):
     prompts = [Prompt(f"prompt {n}", [5], {"answer": n}, seed_key=str(n)) for n in range(len(groups))]
-    return Samples(prompts, [[Completion(text, list(text.encode()), text.endswith(".")) for text in g] for g in groups])
+    completions = [[Completion(text, list(text.encode()), text.endswith(".")) for text in g] for g in groups]
+    return Batch(list(map(Group, prompts, completions)))
 
 
 def ranked(judge, *groups, **options):
     pairs = rank(judge, samples(*groups), Config(**options), Processes())
-    return [(pair.chosen.text, pair.rejected.text) for pair in pairs._items], dict(pairs._verdicts.counts)
+    return [tuple(completion.text for completion in pair.completions) for pair in pairs.groups], dict(pairs.counts)
 
 
 class Fixed:

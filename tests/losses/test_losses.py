@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from odpo_kit import Config
+from odpo_kit._objectives import Logps, group_losses
 from odpo_kit.errors import ConfigError
-from odpo_kit.losses import LossBatch, _pair_losses, orpo_loss
+from odpo_kit.losses import orpo_loss
 from tests import tiny
 
 ROWS = [
@@ -67,10 +68,10 @@ def test_each_loss_matches_its_formula(options, online):
 @pytest.mark.parametrize(("normalize", "expected"), [(None, 4), (True, 16)])
 def test_ipo_sums_unless_asked_to_normalise(normalize, expected):
     masks = torch.tensor([[True] * 4]), torch.tensor([[True, True, False, False]])
-    batch = LossBatch(
-        -0.5 * masks[0], -1.5 * masks[1], -1.0 * masks[0], -1.0 * masks[1], *masks, torch.ones(1), torch.zeros(1), 0.1
-    )
-    assert _pair_losses(batch, Config(loss_type="ipo", length_normalize=normalize))[0].item() == pytest.approx(expected)
+    chosen = Logps(-0.5 * masks[0], -1.0 * masks[0], masks[0], torch.ones(1))
+    rejected = Logps(-1.5 * masks[1], -1.0 * masks[1], masks[1], torch.zeros(1))
+    loss, _ = group_losses([chosen, rejected], 0.1, Config(loss_type="ipo", length_normalize=normalize))
+    assert loss.item() == pytest.approx(expected)
 
 
 def test_orpo_is_finite_at_the_extremes():

@@ -83,6 +83,14 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize(("sharding", "adapter"), CASES)
+def test_two_processes_go_back_to_a_step_bit_for_bit(sharding, adapter, together):
+    back = together[sharding, adapter]["back"]
+    first, *replayed = back["states"]
+    torch.testing.assert_close(replayed, [first, first], atol=0, rtol=0)
+    assert "replay" not in back["events"]  # the name of a replay's warnings
+
+
+@pytest.mark.parametrize(("sharding", "adapter"), CASES)
 def test_two_processes_give_the_one_process_run(sharding, adapter, alone, together, folder):
     found, expected = together[sharding, adapter]["trained"], alone[adapter]["trained"]
     assert together[sharding, adapter]["processes"] == 2 and found["history"]["pairs/used"] == [3, 1, 1]

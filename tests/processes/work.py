@@ -34,7 +34,7 @@ def code():
 
 def moments(session):
     """Adam's first moment. After one unclipped step it is a tenth of the gradient."""
-    state = session.snapshot()._learner["optimizer"]["state"]
+    state = session.snapshot()._state.training.learner["optimizer"]["state"]
     return torch.cat([state[index]["exp_avg"].flatten() for index in sorted(state)])
 
 
@@ -80,12 +80,36 @@ def resume(folder, source, sharding):
     return results(session) | {"refused": refused, "learner": type(session._loop.learner).__name__}
 
 
+def go_back(folder, sharding, adapter):
+    """Step 3 as it was, and as it is after replays from the start and from a checkpoint."""
+    session = tiny.session(
+        str(folder / "base"), peft_config=ADAPTERS[adapter], sharding=sharding, batch_size=5, **code()
+    )
+
+    def state():
+        training = session.snapshot()._state.training
+        return {"weights": training.weights, "reference": training.reference, "moments": moments(session)}
+
+    session.run(3)
+    states = [state()]
+    for from_checkpoint in (False, True):
+        if from_checkpoint:
+            session.rewind(1)
+            session.save(folder / f"back-{sharding}-{adapter}")
+            session.run(2)
+        session.run(1)
+        session.rewind(3)
+        states.append(state())
+    return {"states": states, "events": list(session.events.name)}
+
+
 def compare_engines(folder, *shardings):
     for sharding in shardings:
         for adapter in ADAPTERS:
             found = {
                 "trained": train(folder, sharding, adapter),
                 "resumed": resume(folder, f"auto-{adapter}", sharding),
+                "back": go_back(folder, sharding, adapter),
             }
             if torch.distributed.get_rank() == 0:
                 torch.save(

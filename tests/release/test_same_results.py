@@ -34,9 +34,7 @@ def results_of(package_root, folder, *earlier):
 @pytest.fixture(scope="module")
 def release_folder(tmp_path_factory):
     if subprocess.run(["git", "cat-file", "-e", f"{RELEASE}^{{commit}}"], cwd=ROOT, capture_output=True).returncode:
-        pytest.skip(
-            f"git lacks the release, commit {RELEASE[:7]}; a shallow clone needs `git fetch --unshallow`"
-        )
+        pytest.skip(f"git lacks the release, commit {RELEASE[:7]}; a shallow clone needs `git fetch --unshallow`")
     folder = tmp_path_factory.mktemp("release")
     archive = subprocess.check_output(["git", "archive", RELEASE, "odpo_kit"], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from odpo_kit.errors import OdpoWarning
-from odpo_kit.session._health import CHECKS
-from odpo_kit.session._log import Log
+from odpo_kit.history._health import CHECKS
+from odpo_kit.history._log import Log
 from tests import tiny
 
 STEPS = np.arange(1, 41)

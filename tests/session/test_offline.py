@@ -5,7 +5,7 @@ from datasets import Dataset, IterableDataset
 
 from odpo_kit.averaging import sync_reference
 from odpo_kit.errors import DataError, OdpoWarning, StateError
-from odpo_kit.session import _scoring
+from odpo_kit.training import _scoring
 from tests import tiny
 
 ROWS = [{"prompt": prompt, "chosen": " good", "rejected": " bad"} for prompt in tiny.PROMPTS]

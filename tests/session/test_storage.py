@@ -260,7 +260,7 @@ def from_the_future(path):
         ("optimizer.safetensors", cut, "cut off"),
         ("state.json", cut, "cut off"),
         ("state.json", Path.unlink, "cut off"),
-        ("history.parquet", Path.unlink, "history.parquet is missing"),
+        ("history-000000.parquet", Path.unlink, "history-000000.parquet is missing"),
         ("state.json", from_the_future, "newer format 99"),
     ],
 )
@@ -389,6 +389,46 @@ def test_a_run_stored_in_format_1_opens_whole_and_goes_on(name, tmp_path):
     assert (session.global_step, session.config.beta, len(session.completions)) == (3, 0.2, expected["completions"])
     assert list(session.events.kind) == ["edit", "save"] and list(session.history.loss) == expected["losses"]
     assert format_1.probe(session) == pytest.approx(expected["probe"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["full", "adapter"])
+@pytest.mark.filterwarnings("ignore:.*bit for bit")  # another CPU rounds in another way
+def test_a_run_stored_in_format_2_opens_whole_goes_on_and_goes_back(name, tmp_path):
+    from tests.session import format_2
+
+    folder = shutil.copytree(Path(__file__).parent / "stored" / "format-2", tmp_path / "copy")
+    session = Session.load(folder / name, **format_2.code(folder, name))
+    expected = json.loads((folder / f"{name}.json").read_text())
+    assert (session.global_step, session.config.beta, len(session.completions)) == (4, 0.2, expected["completions"])
+    assert list(session.events.kind) == ["edit", "save"] and list(session.history.loss) == expected["losses"]
+    for step, figures in expected["probes"].items():
+        assert format_2.probe(session.fork(step=int(step))) == pytest.approx(figures, abs=1e-3)
+
+
+def test_logs_are_on_the_disk_once_however_many_checkpoints_hold_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("odpo_kit.storage._segments._STEPS", 2)
+    session = tiny.session(output_dir=tmp_path, save_steps=2)
+    session.run(8)
+    files = list(tmp_path.glob("checkpoint-*/completions-*.parquet"))
+    rows = {file.stat().st_ino: len(pd.read_parquet(file)) for file in files}
+    old_tails = session.completions.step.isin([2, 4, 6]).sum()
+    assert len(files) == 2 + 3 + 4 + 5 and sum(rows.values()) == len(session.completions) + old_tails
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    assert_same_run(Session.load(tmp_path, **CODE), outcome(session))
+
+
+def test_a_segment_that_was_rewound_into_is_written_anew_and_links_may_fail(tmp_path, monkeypatch):
+    monkeypatch.setattr("odpo_kit.storage._segments._STEPS", 2)
+    monkeypatch.setattr("os.link", lambda *_: (_ for _ in ()).throw(OSError("Invalid cross-device link")))
+    session = tiny.session()
+    session.run(5)
+    session.save(tmp_path / "first")
+    session.rewind(3)
+    session.set(beta=0.5)
+    session.run(2)
+    loaded = Session.load(session.save(tmp_path / "second"), **CODE)
+    assert loaded.events.equals(session.events) and "beta" in set(loaded.events.name)
+    assert_same_run(loaded, outcome(session))
 
 
 def test_a_checkpoint_cannot_be_given_other_weights(tmp_path):

@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from odpo_kit import Config, OdpoError, Rewards
 from odpo_kit.errors import ConfigError, DataError, JudgeError, OdpoWarning, StateError
-from odpo_kit.session import _scoring
+from odpo_kit.training import _scoring
 from tests import tiny
 
 
@@ -174,9 +174,12 @@ def test_a_loss_or_gradient_that_is_not_finite_is_skipped_and_reported(spoil):
     with pytest.warns(OdpoWarning, match="not finite"):
         session.step()
     after = session.snapshot()
-    assert tiny.same_weights(before._weights, after._weights)
+    assert tiny.same_weights(before._state.training.weights, after._state.training.weights)
     torch.testing.assert_close(
-        before._learner["optimizer"]["state"], after._learner["optimizer"]["state"], atol=0, rtol=0
+        before._state.training.learner["optimizer"]["state"],
+        after._state.training.learner["optimizer"]["state"],
+        atol=0,
+        rtol=0,
     )
     assert "not finite" in set(session.events.name)
 

@@ -145,7 +145,11 @@ def attribute_rows(cls, names, docstring):
 
 def class_entry(name, cls):
     docstring = manual.parse(cls.__doc__)
-    bases = [base for base in cls.__mro__[1:] if base in ANCHORS]
+    bases = [
+        base
+        for base in cls.__mro__[1:]
+        if base in ANCHORS and (manual.is_protocol(cls) or not manual.is_protocol(base))
+    ]
     own = [member for member in manual.members(cls) if not any(is_described_by(base, cls, member) for base in bases)]
     methods = [member for member in own if manual.is_method(cls, member)]
     attributes = [member for member in own if member not in methods]

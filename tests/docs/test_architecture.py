@@ -1,0 +1,92 @@
+"""The examples of the architecture page, run as they stand; and its order of imports."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import odpo_kit
+from odpo_kit import Session, _objectives
+from tests import tiny
+from tests.docs.test_reference import page
+
+
+def example(heading):
+    section = page("architecture").partition(f"\n### {heading}\n")[2]
+    return re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+
+
+@pytest.fixture
+def row(monkeypatch):
+    return lambda name, objective: monkeypatch.setitem(_objectives.OBJECTIVES, name, objective)
+
+
+def test_a_function_and_a_row_are_all_that_a_loss_needs(row, tmp_path):
+    names = dict(vars(_objectives))
+    exec(example("A loss"), names)
+    row("apo_zero", names["OBJECTIVES"]["apo_zero"])
+    session = tiny.session(loss_type="apo_zero")
+    assert session.step().metrics["loss"] == pytest.approx(1)
+    weights = tiny.weights(session.model)
+    session.step()
+    loaded = Session.load(session.save(tmp_path), dataset=tiny.PROMPTS, judge=tiny.letters)
+    assert tiny.same_weights(tiny.weights(loaded.fork(step=1).model), weights)
+    assert "the APO-zero loss" in (tmp_path / "README.md").read_text()
+
+
+def test_a_row_may_train_on_one_role_and_divide_by_tokens(row):
+    def tokens(groups):
+        return sum(group.completions[0].length for group in groups)
+
+    def likelihood(chosen, beta, config):
+        return -chosen.logp
+
+    row("sft", _objectives.Objective("SFT", likelihood, roles=("chosen",), needs_reference=False, divisor=tokens))
+    session = tiny.session(loss_type="sft", micro_batch_size=1)
+    pairs = session.next_pairs()
+    policy = tiny.model()
+    logps = [tiny.plain_logps(policy, pair.prompt_ids, pair.chosen_ids) for pair in pairs.to_frame().itertuples()]
+    loss = -sum(each.sum() for each in logps) / sum(map(len, logps))
+    loss.backward()
+    metrics = session.update(pairs).metrics
+    norm = sum(weight.grad.square().sum() for weight in policy.parameters()).sqrt()
+    assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert session.ref_model is None and "logps/rejected" not in metrics
+
+
+def test_the_judges_prefer_the_shorter():
+    session = tiny.session()
+    exec(example("A judge"), {"session": session})
+    frame = session.step().pairs.to_frame()
+    assert len(frame) and (frame.chosen.str.len() <= frame.rejected.str.len()).all()
+
+
+def test_the_sampler_draws_one_token():
+    session = tiny.session()
+    exec(example("A sampler"), {"session": session})
+    assert session.step().metrics["completions/mean_length"] == 1
+
+
+def test_the_panel_draws():
+    session = tiny.session(judge=lambda completions: [0] * len(completions))
+    session.step()
+    names = {"session": session}
+    exec(example("A panel"), names)
+    assert names["Ties"]().draw(session)[0] == "4 prompts have tied so far."
+    session.close()
+
+
+def test_a_part_imports_only_from_those_above_it():
+    table = page("architecture").partition("\n## Parts\n")[2].partition("\n## ")[0]
+    level = {name: n for n, line in enumerate(table.splitlines()) for name in re.findall(r"\[(\w+)\]\(\.\./", line)}
+    root = Path(odpo_kit.__file__).parent
+    upward = []
+    for file in root.rglob("*.py"):
+        part = file.relative_to(root).parts[0].removesuffix(".py").strip("_")
+        imports = [node.module for node in ast.parse(file.read_text()).body if isinstance(node, ast.ImportFrom)]
+        for other in (name.split(".")[1].strip("_") for name in imports if name and name.startswith("odpo_kit.")):
+            if part in level and level[other] > level[part]:
+                upward.append(f"{file.relative_to(root)} imports {other}")
+    assert len(level) > 20 and upward == []
