@@ -44,13 +44,13 @@ class Logps:
         assert self.ref_tokens is not None, "This objective's row says that it needs no reference."
         return self._total(self.ref_tokens)
 
-# %% ../nbs/objectives.ipynb #77d42160
+# %% ../nbs/objectives.ipynb #b7b6d079
 Loss = Tensor | tuple[Tensor, dict[str, Tensor]]  # of each group, perhaps with metrics of the same shape to log
 
 
 class Paper(NamedTuple):
     arxiv: str
-    author: str  # the first
+    author: str  # the first one's surname
     year: int
     title: str
 
@@ -138,11 +138,11 @@ OBJECTIVES = {
     ),
 }
 
-# %% ../nbs/objectives.ipynb #af5dfe27
+# %% ../nbs/objectives.ipynb #6e692949
 _TAKEN = {"step", "epoch", "loss", "beta", "grad_norm", "learning_rate"}
 
 
-def _checked(result: Any, pairs: int) -> Loss:
+def _checked(result: Any, pairs: int) -> tuple[Tensor, dict[str, Tensor]]:
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(metrics, Mapping):
         raise ConfigError("A loss function returns a tensor, or a tensor and a dict of per-pair metrics.")
@@ -155,7 +155,7 @@ def _checked(result: Any, pairs: int) -> Loss:
     return loss, dict(metrics)
 
 
-def _custom(function: Callable[[LossBatch], Any], chosen: Logps, rejected: Logps, beta: float, config: Config) -> Loss:
+def _custom(function: Callable[[LossBatch], Loss], chosen: Logps, rejected: Logps, beta: float, config: Config) -> Loss:
     batch = LossBatch(
         chosen_logps=chosen.tokens,
         rejected_logps=rejected.tokens,
@@ -167,7 +167,7 @@ def _custom(function: Callable[[LossBatch], Any], chosen: Logps, rejected: Logps
         rejected_scores=rejected.scores,
         beta=beta,
     )
-    return _checked(function(batch), len(chosen.tokens))
+    return function(batch)
 
 
 def objective_of(config: Config) -> Objective:
@@ -176,7 +176,7 @@ def objective_of(config: Config) -> Objective:
         return Objective("custom", partial(_custom, config.loss_type))
     return OBJECTIVES[config.loss_type]
 
-# %% ../nbs/objectives.ipynb #73b5f2f5
+# %% ../nbs/objectives.ipynb #a413d10b
 def check_objective(config: Config) -> None:
     """Refuse an unknown loss, and options that the loss cannot use."""
     if not callable(config.loss_type):
@@ -196,7 +196,7 @@ def group_losses(by_role: Sequence[Logps], beta: float, config: Config) -> tuple
     objective = objective_of(config)
     per_token = objective.per_token or bool(config.length_normalize)
     result = objective.loss(*(replace(logps, per_token=per_token) for logps in by_role), beta, config)
-    loss, metrics = result if isinstance(result, tuple) else (result, {})
+    loss, metrics = _checked(result, len(by_role[0].tokens))
     if config.sft_weight:
         best = by_role[0]
         loss = loss - config.sft_weight * best.tokens.sum(1) / best.mask.sum(1)

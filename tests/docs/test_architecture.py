@@ -2,6 +2,7 @@
 
 import ast
 import re
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -78,15 +79,23 @@ def test_the_panel_draws():
     session.close()
 
 
+def imported_parts(file, root):
+    package = ".".join(file.relative_to(root.parent).parts[:-1])
+    for node in ast.parse(file.read_text()).body:
+        if isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{module}.{alias.name}" for alias in node.names]
+            yield from (name.split(".")[1].strip("_") for name in names if name.startswith("odpo_kit."))
+
+
 def test_a_part_imports_only_from_those_above_it():
     table = page("architecture").partition("\n## Parts\n")[2].partition("\n## ")[0]
     level = {name: n for n, line in enumerate(table.splitlines()) for name in re.findall(r"\[(\w+)\]\(\.\./", line)}
     root = Path(odpo_kit.__file__).parent
-    upward = []
+    imports = []
     for file in root.rglob("*.py"):
         part = file.relative_to(root).parts[0].removesuffix(".py").strip("_")
-        imports = [node.module for node in ast.parse(file.read_text()).body if isinstance(node, ast.ImportFrom)]
-        for other in (name.split(".")[1].strip("_") for name in imports if name and name.startswith("odpo_kit.")):
-            if part in level and level[other] > level[part]:
-                upward.append(f"{file.relative_to(root)} imports {other}")
-    assert len(level) > 20 and upward == []
+        if part in level:
+            imports += [(part, other) for other in imported_parts(file, root)]
+    assert {("session", "training"), ("training", "objectives")} <= set(imports)
+    assert [(part, other) for part, other in imports if level[other] > level[part]] == []

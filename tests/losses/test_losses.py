@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from odpo_kit import Config
-from odpo_kit._objectives import Logps, group_losses
+from odpo_kit._objectives import OBJECTIVES, Logps, group_losses
 from odpo_kit.errors import ConfigError
 from odpo_kit.losses import orpo_loss
 from tests import tiny
@@ -40,7 +40,7 @@ def formula(options, w, lo, ref_w, ref_lo):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"loss_type": kind} for kind in ("sigmoid", "ipo", "hinge", "simpo", "orpo")),
+        *({"loss_type": kind} for kind in OBJECTIVES),
         *({"loss_type": kind, "length_normalize": True} for kind in ("sigmoid", "ipo", "hinge")),
         {"loss_type": "sigmoid", "label_smoothing": 0.2, "sft_weight": 0.5},
         {"loss_type": "simpo", "simpo_gamma": 1.5, "sft_weight": 0.1},
