@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Replay']
 
-# %% ../../nbs/debugging/replay.ipynb #99f96200
+# %% ../../nbs/debugging/replay.ipynb #c34a2cdc
 from collections.abc import Sequence
 from numbers import Integral
 from typing import cast
@@ -19,12 +19,14 @@ from ..history._options import options_entries
 from ..history._updates import plan_of
 from ..hooks._callback import Run
 from ..hooks._callback_list import CallbackList
+from ..models._changes import checksum
+from ..models._copies import trained
 from ..storage._archive import KeptState
 from ..storage._store import RunParts
 from ..training._loop import Loop
 from ..training._state import Setup
 
-# %% ../../nbs/debugging/replay.ipynb #eda2f8fe
+# %% ../../nbs/debugging/replay.ipynb #4b1b6fd2
 def _check_step(step: object, history: HistorySnapshot) -> int:
     if not isinstance(step, Integral) or isinstance(step, bool) or not 0 <= int(step) <= history.step:
         raise ConfigError(f"The step must be a whole number from 0 to {history.step}; got {step!r}.")
@@ -61,12 +63,13 @@ def _nearest_state(parts: RunParts, entries: Sequence[Entry]) -> tuple[KeptState
     try:
         return KeptState(parts.loop.first_state(), callbacks=[]), entries[1:]
     except (ModelError, StateError) as error:
+        name = parts.loop.models.origin.base.name
         raise StateError(
-            f"A replay would have to begin with the starting model, {parts.loop.models.origin.base.name!r}, which "
+            f"A replay would have to begin with the starting model{f', {name!r}' if name else ''}, which "
             "is gone or has changed. Put it back, or go to a step at or after a checkpoint or a snapshot."
         ) from error
 
-# %% ../../nbs/debugging/replay.ipynb #0f35df0b
+# %% ../../nbs/debugging/replay.ipynb #b2b3bc4e
 class Replay:
     """The way from a kept state to one step. `setup` and `history` are those of that step."""
 
@@ -75,7 +78,7 @@ class Replay:
         self.history = whole.until(_check_step(step, whole))
         self._parts = parts
         last_options = options_entries(self.history.entries)[-1]
-        self.setup, self.warnings = past_setup(last_options, parts.loop.setup, parts.archive.code)
+        self.setup, self.warnings = past_setup(last_options, parts.loop.setup, parts.code)
         self._start, self._entries = _nearest_state(parts, self.history.entries)
         self._setups = self._setup_of_each_update()
         self._metrics = {row["step"]: row for row in self.history.log.history}
@@ -94,7 +97,7 @@ class Replay:
                 setup = None
             elif entry.id in replayed:
                 if setup is None:
-                    config = past_config(options, present.config, self._parts.archive.code)
+                    config = past_config(options, present.config, self._parts.code)
                     setup = Setup(config, present.judge, present.sampler)
                 setups[entry.id] = setup
         return setups
@@ -114,38 +117,45 @@ class Replay:
             loop.restore(self._start.training)
             self._restore_callbacks(callbacks)
             for entry in self._entries:
-                if entry.kind == "update":
-                    loop.edit(self._setups[entry.id])
-                    body = entry.body
-                    if loop.update(plan_of(body)).checksum != body["checksum"] and exact:
-                        exact = False
-                        self._warn_of_mismatch(entry.step)
-                elif entry.kind == "sync" and loop.models.ref_model is not None:
-                    sync_reference(loop.models.policy, loop.models.ref_model, entry.body["alpha"])
-                elif entry.kind == "callback":
-                    self._call(entry, loop, callbacks)
+                if not self._make_again(entry, loop, callbacks) and exact:
+                    exact = False
+                    self._warn_of_mismatch(entry.step)
             loop.edit(self.setup)
+
+    def _make_again(self, entry: Entry, loop: Loop, callbacks: CallbackList) -> bool:
+        """Do what `entry` says, and tell whether the weights came out as they did the first time."""
+        body = entry.body
+        if entry.kind == "update":
+            loop.edit(self._setups[entry.id])
+            return bool(loop.update(plan_of(body)).checksum == body["checksum"])
+        if entry.kind == "sync" and loop.models.ref_model is not None:
+            sync_reference(loop.models.policy, loop.models.ref_model, body["alpha"])
+        if entry.kind == "callback":
+            self._call(entry, loop, callbacks)
+            return not body["moved_weights"] or checksum(trained(loop.models.policy).values()) == body["checksum"]
+        return True
 
     def _warn_of_mismatch(self, step: int) -> None:
         self.warnings.append(
             f"From step {step} on, the replay's weights are not bit for bit those that the run had. That takes the "
-            "same device, precision, library versions and number of processes and threads, and a loss that draws no "
-            "random numbers. For the exact weights, load a checkpoint."
+            "same device, precision, library versions and number of processes and threads, the same callbacks, and a "
+            "loss with no state or random numbers. For the exact weights, load a checkpoint."
         )
 
     def _restore_callbacks(self, callbacks: CallbackList) -> None:
         present = callbacks.states()
         callbacks.restore(self._start.callbacks)
-        kept_at = self._start.training.step
         for index, (name, state) in enumerate(present):
             if callbacks.callbacks[index].replayable or state is None:
                 continue
+            step = self.history.step
+            kept_at = self._start.training.step if callbacks.started[index] else callbacks.restore_start(index, step)
             if not state:
-                callbacks.started[index] = self.history.step > 0 or callbacks.started[index]  # it has nothing to lose
-            elif kept_at < self.history.step:
-                outcome = f"has its state of step {kept_at}" if callbacks.started[index] else "starts afresh"
+                callbacks.started[index] = step > 0 or callbacks.started[index]  # it has nothing to lose
+            elif step > 0 and kept_at != step:
+                outcome = "is started again" if kept_at is None else f"has its state of step {kept_at}"
                 self.warnings.append(
-                    f"{name} is not replayable, so at step {self.history.step} it {outcome}. "
+                    f"{name} is not replayable, so at step {step} it {outcome}. "
                     "A snapshot or a checkpoint of that step would hold its state."
                 )
 

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-# %% ../../nbs/history/journal.ipynb #e8237ff0
-Kind = Literal["begin", "options", "update", "sync", "callback", "outside"]
+# %% ../../nbs/history/journal.ipynb #4e74bd7e
+Kind = Literal["begin", "options", "update", "sync", "callback", "outside", "branch"]
 
 
 @dataclass(frozen=True)

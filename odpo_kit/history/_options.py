@@ -17,7 +17,7 @@ from ..judging._interface import Judge
 from ..judging._rewards import name_of
 from ..sampling._sampler import Sampler, TorchSampler
 
-# %% ../../nbs/history/options.ipynb #3999ed80
+# %% ../../nbs/history/options.ipynb #2ac2de11
 class CodeTable:
     """Owns the labels that a journal uses for code, and the objects that they stand for."""
 
@@ -42,6 +42,14 @@ class CodeTable:
     def bind(self, label: str, code: object) -> None:
         """Say what a stored label stands for."""
         self._objects[label] = code
+
+    def copy(self) -> "CodeTable":
+        other = CodeTable()
+        other.restore(self)
+        return other
+
+    def restore(self, table: "CodeTable") -> None:
+        self._objects = dict(table._objects)
 
 # %% ../../nbs/history/options.ipynb #a5b6229c
 NOT_HISTORY = ("output_dir", "report_to")

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Body', 'update_body', 'plan_of']
 
-# %% ../../nbs/history/updates.ipynb #7ecb1d3f
+# %% ../../nbs/history/updates.ipynb #f52b79ce
 import base64
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from ..records._groups import Completion, Group, Position, Prompt
 from ..records._updates import Rounding, Update, UpdatePlan
 
-# %% ../../nbs/history/updates.ipynb #58e6ebcf
+# %% ../../nbs/history/updates.ipynb #654e6b74
 Body = dict[str, Any]
 
 
@@ -34,13 +34,24 @@ def _plain(value: Any) -> Any:
         return {str(name): _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.floating):
+        return _plain(float(value))
+    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.complexfloating):
         return _plain(value.tolist())
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, int | str) else str(value)
 
-# %% ../../nbs/history/updates.ipynb #1de13655
+# %% ../../nbs/history/updates.ipynb #93cb91da
+def _score_body(score: float | None) -> float | str | None:
+    return score if score is None or math.isfinite(score) else str(score)
+
+
+def _completion_of(body: Body) -> Completion:
+    score = None if body["score"] is None else float(body["score"])
+    return replace(Completion(**body), score=score, ref_logps=_unpacked(body["ref_logps"]))
+
+
 def _group_body(group: Group) -> Body:
     prompt = group.prompt
     completions = [
@@ -50,7 +61,7 @@ def _group_body(group: Group) -> Body:
             "ids": completion.ids,
             "mask": completion.mask,
             "finished": completion.finished,
-            "score": completion.score,
+            "score": _score_body(completion.score),
             "ref_logps": _packed(completion.ref_logps),
         }
         for completion in group.completions
@@ -66,8 +77,7 @@ def _group_body(group: Group) -> Body:
 
 def _group_of(body: Body) -> Group:
     prompt = Prompt(body["prompt"], body["ids"], body["columns"], row=body["row"])
-    completions = [Completion(**each | {"ref_logps": _unpacked(each["ref_logps"])}) for each in body["completions"]]
-    return Group(prompt, completions)
+    return Group(prompt, [_completion_of(each) for each in body["completions"]])
 
 
 def update_body(update: Update) -> Body:

@@ -233,7 +233,7 @@ class _Stateful:
                 self.losses = list(state["losses"])
         """
 
-# %% ../../nbs/hooks/callback.ipynb #6d02345e
+# %% ../../nbs/hooks/callback.ipynb #ece45c3d
 class Callback(_Stateful, _TrainerCompatible):
     """The base of your own callback, for a `Session` or a `transformers.Trainer`. Override the hooks you need.
 
@@ -264,7 +264,7 @@ class Callback(_Stateful, _TrainerCompatible):
         """
 
     def on_start(self, run: Run) -> None:
-        """Called once, before the first step. A loaded or forked run calls `load_state_dict` instead.
+        """Called before the first step. A run that is loaded, forked or rewound gives back a saved state instead.
 
         Args:
             run: The run that is starting.

@@ -15,7 +15,7 @@ from ..errors import ConfigError
 from ._callback import Callback, Run
 from ._state import cloned
 
-# %% ../../nbs/hooks/callback_list.ipynb #ec7cf6fb
+# %% ../../nbs/hooks/callback_list.ipynb #846b9c3c
 State = dict[str, Any] | None  # None for a callback that has not started
 States = Sequence[tuple[str, State]]  # with the name of each one's class
 Around = Callable[[int, str], AbstractContextManager[object]]  # given a callback's index and the hook's name
@@ -25,11 +25,10 @@ def _unwatched(index: int, hook: str) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def _state_before_start(callback: Callback) -> State:
-    """What a replay from the very beginning must give back to `callback`."""
-    if callback.replayable:
-        with suppress(AttributeError):  # it makes its state in `on_start`, and has none yet
-            return dict(cloned(callback.state_dict(), to_cpu=True))
+def _early_state(callback: Callback) -> State:
+    """A copy of its state, if it can give one before it has heard of any step."""
+    with suppress(Exception):  # many make their state in `on_start` or `on_step`
+        return dict(cloned(callback.state_dict(), to_cpu=True))
     return None
 
 
@@ -43,7 +42,8 @@ class CallbackList:
                 raise ConfigError(f"callbacks must be instances of a subclass of odpo_kit.Callback; got {callback!r}.")
         self.names = [type(callback).__name__ for callback in self.callbacks]
         self.started = [False] * len(self.callbacks)
-        self._unstarted = [_state_before_start(callback) for callback in self.callbacks]
+        self._unstarted = [_early_state(callback) for callback in self.callbacks]
+        self._at_start: dict[int, tuple[int, State]] = {}  # of those that a replay does not start again: step, state
 
     def call(self, index: int, hook: str, run: Run, *arguments: object) -> None:
         """Call a hook of one callback."""
@@ -57,6 +57,8 @@ class CallbackList:
             if not started:
                 with around(index, "on_start"):
                     self.call(index, "on_start", run)
+                if not self.callbacks[index].replayable:
+                    self._at_start[index] = (run.global_step, _early_state(self.callbacks[index]))
 
     def tell(self, hook: str, run: Run, *arguments: object, around: Around = _unwatched) -> None:
         """Call a hook of every callback, each inside `around`."""
@@ -75,6 +77,24 @@ class CallbackList:
         each = zip(self.names, self.callbacks, self.started, strict=True)
         return [(name, callback.state_dict() if started else None) for name, callback, started in each]
 
+    def replayable_states(self) -> States:
+        """As `states`, asking only the callbacks that a replay calls."""
+        each = zip(self.names, self.callbacks, self.started, strict=True)
+        return [(name, one.state_dict() if started and one.replayable else None) for name, one, started in each]
+
+    def restore_start(self, index: int, step: int) -> int | None:
+        """Give one the state that `on_start` left it, and return the step of that. None if it must start again."""
+        callback = self.callbacks[index]
+        started_at, state = self._at_start.get(index, (0, None))
+        if state is not None and started_at <= step:
+            callback.load_state_dict(cloned(state, to_cpu=False))
+            self.started[index] = True
+            return started_at
+        if unstarted := self._unstarted[index]:
+            with suppress(Exception):  # it need not be able to take that back
+                callback.load_state_dict(cloned(unstarted, to_cpu=False))
+        return None
+
     def restore(self, states: States) -> None:
         """Give each a copy of its state among `states`."""
         queues: dict[str, list[State]] = {}
@@ -83,7 +103,8 @@ class CallbackList:
         for index, name in enumerate(self.names):
             state = queues[name].pop(0) if queues.get(name) else None
             self.started[index] = state is not None
-            state = self._unstarted[index] if state is None else state
+            if state is None and self.callbacks[index].replayable:
+                state = self._unstarted[index]
             if state is not None:
                 self.callbacks[index].load_state_dict(cloned(state, to_cpu=False))
 
@@ -92,5 +113,6 @@ class CallbackList:
         other = copy.copy(self)
         other.callbacks = [copy.copy(callback) for callback in self.callbacks]
         other.started = list(self.started)
+        other._at_start = dict(self._at_start)
         other.restore(self.states())
         return other

@@ -19,18 +19,20 @@ from ._copies import unwrapped
 from ._loading import Model
 from ._shards import is_shard, whole
 
-# %% ../../nbs/models/changes.ipynb #d94f79a2
-_COLUMNS = 509  # a prime, so that the rows of a weight matrix do not line up with them
+# %% ../../nbs/models/changes.ipynb #3b72cabe
+_RUN = 509  # a prime, so that the rows of a weight matrix do not line up with the runs
 
 
 def checksum(weights: Iterable[Tensor]) -> str:
     """A short hash that changes with any one bit of `weights`. With shards, every process must call it."""
     sums = []
     for weight in weights:
-        bits = whole(weight).detach().float().flatten().view(torch.int32)
-        even = len(bits) - len(bits) % _COLUMNS
-        sums.append(bits[:even].view(-1, _COLUMNS).sum(0, dtype=torch.int32))
-        sums.append(bits[even:].clone())
+        flat = whole(weight).detach().float().flatten()
+        if flat.storage_offset() % 2:  # a slice of a larger buffer, which starts inside an integer
+            flat = flat.clone()
+        even = len(flat) - len(flat) % (2 * _RUN)
+        sums.append(flat[:even].view(torch.int64).view(-1, _RUN).sum(1))
+        sums.append(flat[even:].view(torch.int32).long())
     joined = torch.cat([part.to(sums[0].device) for part in sums])
     return hashlib.sha256(joined.cpu().numpy().tobytes()).hexdigest()[:16]
 

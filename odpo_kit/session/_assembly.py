@@ -91,7 +91,7 @@ class Assembly:
         self.callbacks.tell("on_end", run)
         self.store.flush()
 
-# %% ../../nbs/session/assembly.ipynb #c2b6d20d
+# %% ../../nbs/session/assembly.ipynb #4538f228
 def full_config(config: Config | None, options: Mapping[str, Any]) -> Config:
     """`config`, or the defaults, with `options`."""
     if config is not None and not isinstance(config, Config):
@@ -122,4 +122,4 @@ def assemble(
     check_outputs(config)
     check_evaluation(eval_dataset, config.eval_steps, judge)
     loop = build_loop(model, dataset, judge, config, extras)
-    return Assembly(RunParts(loop, History(), callback_list, Archive(CodeTable()), eval_dataset), RunIdentity())
+    return Assembly(RunParts(loop, History(), callback_list, CodeTable(), Archive(), eval_dataset), RunIdentity())

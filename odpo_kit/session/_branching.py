@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORK_ONLY', 'Snapshot', 'take_snapshot', 'rewind', 'fork', 'fork_label']
 
-# %% ../../nbs/session/branching.ipynb #f16c5e52
+# %% ../../nbs/session/branching.ipynb #47ebaa12
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,16 +13,19 @@ from typing import Any
 from ..debugging._replay import Replay
 from ..errors import StateError
 from ..history._history import History, HistorySnapshot
+from ..history._options import CodeTable
 from ..hooks._state import cloned
 from ..judging._rewards import name_of
+from ..models._changes import Stamp
 from ._assembly import Assembly, check_outputs
 from ..storage._archive import Archive, InMemory, KeptState
-from ..storage._store import RunIdentity, RunParts
+from ..storage._store import RunIdentity
 from ..training._building import edited_setup
 from ..training._held_out import check_evaluation
 from ..training._state import Setup
+from ..training._watcher import shared_stamps
 
-# %% ../../nbs/session/branching.ipynb #09502a44
+# %% ../../nbs/session/branching.ipynb #53f24c83
 @dataclass(frozen=True, repr=False)
 class Snapshot:
     """A session at one step. `Session.rewind` goes back to it, as often as you like."""
@@ -31,6 +34,8 @@ class Snapshot:
     _setup: Setup
     _state: KeptState
     _history: HistorySnapshot
+    _code: CodeTable
+    _shared: tuple[Stamp, Stamp]  # of the tensors that it needs and has not copied
     _archive: Archive  # shared by a session and its forks
 
     def __repr__(self) -> str:
@@ -38,14 +43,15 @@ class Snapshot:
 
 
 def take_snapshot(assembly: Assembly) -> Snapshot:
-    assembly.recorder.catch_up()
     loop = assembly.loop
+    loop.check_whole()
+    assembly.recorder.catch_up()
     archive = assembly.parts.archive
     state = KeptState(loop.state().detached(), cloned(assembly.callbacks.states(), to_cpu=True))
     history = assembly.history.snapshot()
-    if not loop.partial_update:
-        archive.offer(history.entries[-1].id, InMemory(state))
-    return Snapshot(loop.step, loop.setup, state, history, archive)
+    archive.offer(history.entries[-1].id, InMemory(state))
+    shared = shared_stamps(loop.models, state.training.reference)
+    return Snapshot(loop.step, loop.setup, state, history, assembly.parts.code.copy(), shared, archive)
 
 
 def _replay_to(assembly: Assembly, step: object) -> Replay | None:
@@ -61,35 +67,65 @@ def _replay_to(assembly: Assembly, step: object) -> Replay | None:
 
 def _restore(assembly: Assembly, snapshot: Snapshot) -> None:
     loop = assembly.loop
-    if snapshot._archive is not assembly.parts.archive:
-        raise StateError("This snapshot is of another session. Only a session and its forks can share snapshots.")
     config = replace(snapshot._setup.config, output_dir=loop.config.output_dir, report_to=loop.config.report_to)
     with loop.restoring():
         loop.edit(replace(snapshot._setup, config=config))
         loop.restore(snapshot._state.training)
         assembly.callbacks.restore(snapshot._state.callbacks)
         assembly.history.restore(snapshot._history)
+        assembly.parts.code.restore(snapshot._code)
+
+# %% ../../nbs/session/branching.ipynb #1d9e753f
+_OVERWRITTEN = (
+    "Frozen weights or the reference have been changed in place since this snapshot, which shares them, so they keep "
+    "their new values. To have the old ones, load a checkpoint."
+)
+
+
+def _rewind_to_snapshot(assembly: Assembly, snapshot: Snapshot) -> list[str]:
+    if snapshot._archive is not assembly.parts.archive:
+        raise StateError("This snapshot is of another session. Only a session and its forks can share snapshots.")
+    overwritten = shared_stamps(assembly.loop.models, snapshot._state.training.reference) != snapshot._shared
+    _restore(assembly, snapshot)
+    assembly.recorder.went_back()
+    if overwritten:
+        assembly.recorder.note_outside(irreversible=True)
+    return [_OVERWRITTEN] if overwritten else []
+
+
+def _rewind_to_step(assembly: Assembly, step: object) -> list[str]:
+    loop = assembly.loop
+    replay = _replay_to(assembly, step)
+    if replay is None:
+        return []
+    can_return = loop.processes.count == 1 and not loop.partial_update  # several processes may not all fail
+    present = take_snapshot(assembly) if can_return else None
+    try:
+        with loop.restoring():
+            replay.run(loop, assembly.callbacks)
+            assembly.history.restore(replay.history)
+    except BaseException:
+        if present is not None:
+            _rewind_to_snapshot(assembly, present)
+        raise
+    assembly.recorder.went_back()
+    return replay.warnings
 
 
 def rewind(assembly: Assembly, target: object) -> list[str]:
     """Go back to a snapshot or a step. Returns what the user must be warned of."""
     left = assembly.history.step
     sampler = assembly.loop.setup.sampler
-    warnings = []
     if isinstance(target, Snapshot):
-        _restore(assembly, target)
-    elif replay := _replay_to(assembly, target):
-        with assembly.loop.restoring():
-            replay.run(assembly.loop, assembly.callbacks)
-            assembly.history.restore(replay.history)
-        warnings = replay.warnings
+        warnings = _rewind_to_snapshot(assembly, target)
+    else:
+        warnings = _rewind_to_step(assembly, target)
     if sampler is not assembly.loop.setup.sampler:
         sampler.close()
-    assembly.recorder.went_back()
     assembly.history.event("note", "rewind", f"Rewound from step {left} to step {assembly.history.step}.")
     return warnings
 
-# %% ../../nbs/session/branching.ipynb #aa39ed11
+# %% ../../nbs/session/branching.ipynb #2bd1f419
 FORK_ONLY = ("seed", "output_dir", "report_to")
 
 
@@ -110,7 +146,10 @@ def fork(assembly: Assembly, step: int | None, options: Mapping[str, Any]) -> tu
     history = History(replay.history if replay else parts.history.snapshot())
     history.note_edits(loop.setup.values(), setup.values())
     loop.edit(setup)
-    forked = Assembly(RunParts(loop, history, callbacks, parts.archive, parts.eval_dataset), RunIdentity())
+    forked = Assembly(
+        replace(parts, loop=loop, history=history, callbacks=callbacks, code=parts.code.copy()), RunIdentity()
+    )
+    forked.recorder.note_branch()
     return forked, replay.warnings if replay else []
 
 

@@ -61,7 +61,7 @@ def _identity_of(stored: Stored, given: Mapping[str, Any]) -> RunIdentity:
     same_place = "output_dir" not in given or (folder and run_id_of(Path(folder)) == run_id)
     return RunIdentity(run_id, stored.record["trackers"] if same_place else None, stored.path)
 
-# %% ../../nbs/session/loading.ipynb #7795fea8
+# %% ../../nbs/session/loading.ipynb #9195bd96
 def _code_table(entries: Sequence[Entry], past_losses: Mapping[str, Any]) -> CodeTable:
     labelled = [item for entry in options_entries(entries) for item in entry.body["code"].items()]
     table = CodeTable(label for _, label in labelled)
@@ -84,9 +84,9 @@ def _bind_present(table: CodeTable, entries: Sequence[Entry], setup: Setup) -> N
             table.bind(label, code)
 
 
-def _archive_of(stored: Stored, entries: Sequence[Entry], table: CodeTable) -> Archive:
+def _archive_of(stored: Stored, entries: Sequence[Entry]) -> Archive:
     """The states that the checkpoint carries, and its neighbours that lie on the same line of history."""
-    archive = Archive(table)
+    archive = Archive()
     for entry in entries:
         if entry.id in stored.record["kept"]:
             archive.adopt(entry.id, stored.path, is_first=entry.step == entries[0].step)
@@ -95,7 +95,7 @@ def _archive_of(stored: Stored, entries: Sequence[Entry], table: CodeTable) -> A
             archive.offer(source.entry_id, source)
     return archive
 
-# %% ../../nbs/session/loading.ipynb #289f0d8b
+# %% ../../nbs/session/loading.ipynb #a3967785
 def load_assembly(path: str | os.PathLike[str], past_losses: Mapping[str, Any], given: Mapping[str, Any]) -> Assembly:
     """The parts of a stored run. `given` are arguments of `Session`."""
     stored = Stored.read(path)
@@ -126,8 +126,8 @@ def load_assembly(path: str | os.PathLike[str], past_losses: Mapping[str, Any], 
     history = History(past)
     history.note_edits(stored.options, {name: getattr(loop.config, name) for name in stored.options})
     _bind_present(table, past.entries, loop.setup)
-    parts = RunParts(loop, history, callbacks, _archive_of(stored, past.entries, table), eval_dataset)
+    parts = RunParts(loop, history, callbacks, table, _archive_of(stored, past.entries), eval_dataset)
     assembly = Assembly(parts, _identity_of(stored, given))
     if not past.entries:
-        assembly.recorder.keep_state()
+        assembly.recorder.keep_state(callbacks.states())
     return assembly

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Recorder']
 
-# %% ../../nbs/session/recorder.ipynb #4a1e3ef6
+# %% ../../nbs/session/recorder.ipynb #64ff9ea7
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from ..debugging._past import callback_key
 from ..errors import StorageError, _warn
 from ..history._options import options_body, options_entries
+from ..hooks._callback_list import States
 from ..records._groups import Batch
 from ..records._pairs import Pairs
 from ..records._samples import Samples
@@ -35,7 +36,14 @@ def _step_of(update: Update, batch: Batch, metrics: dict[str, float]) -> Step:
     samples = None if batch.sampled is None else Samples(Batch(batch.sampled, batch.span, metrics=batch.metrics))
     return Step(metrics, samples, Pairs(batch), Scores(update.scores))
 
-# %% ../../nbs/session/recorder.ipynb #51d0c2b4
+# %% ../../nbs/session/recorder.ipynb #89f06501
+_MANY_CHANGES = 10
+_CHANGED_OFTEN = (
+    f"The weights have been changed from outside {_MANY_CHANGES} times. Each time the whole state is written to disk, "
+    "and checkpoints carry those states. If a callback does it, set its replayable to True, which needs none."
+)
+
+
 class Recorder:
     """Changes a loop and writes its history. Owns the watch on the weights."""
 
@@ -44,45 +52,55 @@ class Recorder:
         self._loop = parts.loop
         self._history = parts.history
         self._watcher = WeightWatcher(parts.loop.models)
+        self._outside_changes = 0
         self.note_setup()
 
     def note_setup(self) -> None:
         """See that the journal has the setup that is in force."""
         setup = self._loop.setup
-        body = options_body(setup.config, setup.judge, setup.sampler, self._parts.archive.code)
+        body = options_body(setup.config, setup.judge, setup.sampler, self._parts.code)
         earlier = options_entries(self._history.journal.entries)
         if not earlier:
             self._history.journal.append(self._loop.step, "begin", body)
         elif earlier[-1].body != json.loads(json.dumps(body)):
             self._history.journal.append(self._loop.step, "options", body)
 
-    def keep_state(self) -> None:
+    def keep_state(self, callbacks: States) -> None:
         """Put the present state on disk, for a replay that could not get here otherwise."""
         entries = self._history.journal.entries
-        state = KeptState(self._loop.state(), self._parts.callbacks.states())
+        state = KeptState(self._loop.state(), callbacks)
         try:
             self._parts.archive.spill(entries[-1].id, state, is_first=self._loop.step == entries[0].step)
         except StorageError as error:
             _warn(f"Steps from here to the next checkpoint cannot be replayed. {error}", "state not kept")
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, quick: bool = False) -> None:
         """Write down what others have done to the weights."""
         if self._loop.partial_update:
             return
-        changes = self._watcher.changes()
+        changes = self._watcher.changes(quick=quick)
         for alpha in changes.syncs:
             self._history.journal.append(self._loop.step, "sync", {"alpha": alpha})
         if changes.other:
-            self._note_outside(changes.irreversible)
+            self.note_outside(changes.irreversible)
 
-    def _note_outside(self, irreversible: bool) -> None:
+    def note_outside(self, irreversible: bool) -> None:
+        """Write down a change that cannot be made again, and keep the state after it."""
         self._history.journal.append(self._loop.step, "outside", {"irreversible": irreversible})
-        self.keep_state()
+        self.keep_state(self._parts.callbacks.replayable_states())
+        self._outside_changes += 1
+        if self._outside_changes == _MANY_CHANGES:
+            _warn(_CHANGED_OFTEN, "changed from outside")
 
     def went_back(self) -> None:
         """Take up the record after loop and history have both been restored."""
         self._watcher.accept()
+        self.note_branch()
         self.note_setup()
+
+    def note_branch(self) -> None:
+        """Begin a new line. States kept from here on bear its ids, so the line that it left never starts from one."""
+        self._history.journal.append(self._loop.step, "branch", {})
 
     def edit(self, setup: Setup) -> None:
         """Go on under `setup`, which has been checked."""
@@ -99,9 +117,9 @@ class Recorder:
         """One optimizer step. `hold` begins just before the weights move."""
         self.catch_up()
         if self._loop.step == 0 and not self._can_return_to_start():
-            self.keep_state()
+            self.keep_state(self._parts.callbacks.replayable_states())
         update = self._loop.update(self._loop.plan(batch), before_change=hold.begin)
-        self._watcher.accept()
+        self._watcher.accept(update.checksum)
         metrics = self._history.record(update, batch)
         hold.loosen()
         if update.skipped:
@@ -115,11 +133,12 @@ class Recorder:
         if not callbacks.callbacks[index].replayable:
             yield
             return
-        self.catch_up()
+        self.catch_up(quick=True)
         yield
-        changes = self._watcher.changes()
+        changes = self._watcher.changes(quick=True)
         if changes.irreversible:
-            self._note_outside(irreversible=True)
+            self.note_outside(irreversible=True)
         else:
-            call = {"hook": hook, "moved_weights": changes.other or bool(changes.syncs)}
+            moved = changes.other or bool(changes.syncs)
+            call = {"hook": hook, "moved_weights": moved, "checksum": self._watcher.checksum if moved else None}
             self._history.journal.append(self._loop.step, "callback", callback_key(callbacks, index) | call)

@@ -73,7 +73,7 @@ class _LocalMonitor:
     mix: Callable[..., Weights]
     remote: bool = False
 
-# %% ../../nbs/session/session.ipynb #8fa120c0
+# %% ../../nbs/session/session.ipynb #4139ad11
 class Session(Run):
     """Trains a model: online on prompts if there is a judge, else offline on stored pairs.
 
@@ -494,6 +494,7 @@ class Session(Run):
             session.set(beta=0.05, temperature=1.1)
         """
         with self._turn() as assembly:
+            assembly.loop.check_whole()
             before = assembly.loop.setup
             setup = edited_setup(assembly.loop, before, options)
             if options.keys() & {"eval_steps", "judge"}:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KeptState', 'StateSource', 'InMemory', 'cache_tree', 'cache_of', 'Archive']
 
-# %% ../../nbs/storage/archive.ipynb #ddf4560f
+# %% ../../nbs/storage/archive.ipynb #ef4411de
 import json
 import shutil
 import tempfile
@@ -18,15 +18,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..history._options import CodeTable
 from ..hooks._callback_list import States
 from ..hooks._state import read_tree, write_tree
+from ..models._changes import Stamp
 from ..models._saving import staging
 from ..records._groups import Position
 from ._layout import link_or_copy
 from ..training._state import TrainingState
 
-# %% ../../nbs/storage/archive.ipynb #378bbfea
+# %% ../../nbs/storage/archive.ipynb #8884cad6
 @dataclass(frozen=True)
 class KeptState:
     """A run's state after some journal entry. The options of that moment are in the journal."""
@@ -42,14 +42,20 @@ class StateSource(Protocol):
     def read(self) -> KeptState: ...
 
 
+def _reference_stamp(state: KeptState) -> Stamp:
+    return Stamp.of(list((state.training.reference or {}).values()))
+
+
 class InMemory:
-    """A state, for as long as someone else holds it."""
+    """A state, for as long as someone else holds it, and nobody writes into the reference's tensors that it shares."""
 
     def __init__(self, state: KeptState) -> None:
         self._state = weakref.ref(state)
+        self._stamp = _reference_stamp(state)
 
     def exists(self) -> bool:
-        return self._state() is not None
+        state = self._state()
+        return state is not None and _reference_stamp(state) == self._stamp
 
     def read(self) -> KeptState:
         state = self._state()
@@ -97,21 +103,21 @@ class _Spilled:
         training = replace(training, position=Position(*training.position), cache=cache_of(training.cache))
         return KeptState(training, tree["callbacks"])
 
-# %% ../../nbs/storage/archive.ipynb #d42f995d
+# %% ../../nbs/storage/archive.ipynb #8eacf846
 _BUDGET = 4 * 2**30
+_MOST_STATES = 64
 
 
 class Archive:
-    """Owns the list of a session's kept states, the files of those that it spilled, and its table of code.
+    """Owns the list of a session's kept states, and the files of those that it spilled.
 
     A session and its forks share one. Its folder is removed when the last of them, and of their snapshots, is gone.
     """
 
-    def __init__(self, code: CodeTable) -> None:
-        self.code = code
+    def __init__(self) -> None:
         self._offered: dict[str, list[StateSource]] = {}
         self._spilled: dict[str, _Spilled] = {}  # oldest first
-        self._first: str | None = None
+        self._firsts: set[str] = set()  # a fork of step 0 may have a start of its own
 
     @cached_property
     def _folder(self) -> Path:
@@ -143,10 +149,11 @@ class Archive:
 
     def _add(self, entry_id: str, spilled: _Spilled, is_first: bool) -> None:
         self._spilled[entry_id] = spilled
-        self._first = entry_id if is_first else self._first
+        if is_first:
+            self._firsts.add(entry_id)
         size = sum(file.stat().st_size for file in self._folder.glob("kept-*"))
-        for old in [old for old in self._spilled if old not in (self._first, entry_id)]:
-            if size <= _BUDGET:
+        for old in [old for old in self._spilled if old != entry_id and old not in self._firsts]:
+            if size <= _BUDGET and len(self._spilled) <= _MOST_STATES:
                 break
             for file in self._spilled.pop(old).files():
                 size -= file.stat().st_size

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['RunParts', 'RunIdentity', 'RunStore']
 
-# %% ../../nbs/storage/store.ipynb #50724773
+# %% ../../nbs/storage/store.ipynb #2dd470ab
 import os
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..errors import ConfigError, StateError
+from ..errors import ConfigError, _warn
 from ..history._history import History
+from ..history._options import CodeTable
 from ..hooks._callback_list import CallbackList
 from ..hooks._trackers import Trackers
 from ..models._shards import collected, gathered
@@ -27,7 +28,7 @@ from ._retention import place_for, place_in_run, prune
 from ._stored import InCheckpoint
 from ..training._loop import Loop
 
-# %% ../../nbs/storage/store.ipynb #35fe2198
+# %% ../../nbs/storage/store.ipynb #83341d1a
 @dataclass(frozen=True)
 class RunParts:
     """The parts of a session that hold state."""
@@ -35,6 +36,7 @@ class RunParts:
     loop: Loop
     history: History
     callbacks: CallbackList
+    code: CodeTable
     archive: Archive
     eval_dataset: object
 
@@ -47,7 +49,7 @@ class RunIdentity:
     tracked: Mapping[str, Mapping[str, str]] | None = None  # its ids on the trackers
     checkpoint: Path | None = None  # that it was loaded from
 
-# %% ../../nbs/storage/store.ipynb #d9711abf
+# %% ../../nbs/storage/store.ipynb #3df54d09
 class RunStore:
     """Owns the run's folder and trackers, and knows what has been written to them."""
 
@@ -81,6 +83,8 @@ class RunStore:
         return list(checkpoints_in(self.folder.path).values()) if self.folder else []
 
     def exporter(self) -> Exporter:
+        if self._parts.loop.partial_update:
+            _warn("A step or a rewind failed partway, so these weights are not those of any step. Rewind first.")
         return Exporter(self._parts.loop, self._parts.history.log, self.trackers.urls())
 
     def flush(self) -> None:
@@ -100,8 +104,7 @@ class RunStore:
     def save(self, where: str | os.PathLike[str] | None, on_save: Callable[[Path], None]) -> Path:
         """Write a checkpoint at `where`, or in the run's folder. `on_save` is called before any is pruned."""
         loop = self._parts.loop
-        if loop.partial_update:
-            raise StateError("A step or a rewind failed partway, so there is no whole state to save. Rewind first.")
+        loop.check_whole()
         given = None if where is None else Path(where).expanduser().resolve()
         if self.folder and given in (None, self.folder.path):
             return self._save_in_run(self.folder.path, on_save)

@@ -39,7 +39,7 @@ from ._micro_batches import Division, MicroBatcher
 from ._scoring import Scorer
 from ._state import Setup, TrainingState
 
-# %% ../../nbs/training/loop.ipynb #412159b0
+# %% ../../nbs/training/loop.ipynb #0c69ebd7
 TRAINED_BY: weakref.WeakKeyDictionary[Model, object] = weakref.WeakKeyDictionary()
 
 
@@ -102,6 +102,12 @@ class Loop:
     def partial_update(self) -> bool:
         """Whether the weights were left half changed, so that only `restore` can make them whole."""
         return self._partial_update
+
+    def check_whole(self) -> None:
+        if self._partial_update:
+            raise StateError(
+                "A step or a rewind failed partway, so there is no whole state. Use rewind() or Session.load()."
+            )
 
     # The stages that only read.
 
@@ -185,8 +191,7 @@ class Loop:
         return Update(self._step, plan, scores, norm, skipped, weights, time.perf_counter() - began)
 
     def _check_ready(self) -> None:
-        if self._partial_update:
-            raise StateError("A step or a rewind failed partway. Go back with rewind() or Session.load().")
+        self.check_whole()
         if self.config.lr_scheduler_type != "constant" and self._step >= (self.config.max_steps or 0):
             raise ConfigError(
                 f"The learning rate has decayed to 0 at max_steps ({self.config.max_steps}). Raise it with set()."

@@ -23,8 +23,8 @@ from tests.benchmarks.sides import SHARED, workload
 
 STEPS = 11
 WORK = {
-    "checksum": [(_loop, "checksum")],
-    "watching the weights": [(Recorder, "catch_up"), (WeightWatcher, "accept")],
+    "the checksum after the update": [(_loop, "checksum")],
+    "the look for changes before it": [(Recorder, "catch_up"), (WeightWatcher, "accept")],
     "the entry": [(_history, "update_body"), (Journal, "append")],
     "the folder, with its other logs": [(RunFolder, "flush")],
 }

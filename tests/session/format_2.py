@@ -38,6 +38,8 @@ if __name__ == "__main__":
                 session.set(loss_type="sigmoid")
             if step == 3:
                 next(weight for weight in session.model.parameters() if weight.requires_grad).data += 0.05
+            if step == 2:
+                session.rewind(session.snapshot())
             probes[step] = probe(session.fork())
         session.save()
         expected = {"losses": list(session.history.loss), "completions": len(session.completions), "probes": probes}

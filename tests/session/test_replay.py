@@ -6,8 +6,10 @@ import json
 import random
 import shutil
 import warnings
+import weakref
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -351,18 +353,59 @@ def test_a_replay_that_is_not_exact_says_so_in_the_fork_alone():
     assert "replay" in set(fork.events.name) and "replay" not in set(session.events.name)
 
 
-def test_an_interrupted_rewind_leaves_a_session_that_can_only_go_back(monkeypatch):
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def test_an_interrupted_rewind_leaves_the_session_as_it_was(monkeypatch):
+    session = tiny.session(callbacks=[count := Count(replayable=True)])
+    states = run_and_note(session, 2)
+    session.set(beta=0.7)
+    states |= run_and_note(session, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(_scoring, "batch_logps", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            session.rewind(1)
+    assert_state(session, states[3])
+    session.step()
+    assert list(session.history.step) == [step for step, _ in count.steps] == [1, 2, 3, 4]
+    assert_state(session.fork(step=3), states[3])
+
+
+def test_a_session_that_was_left_half_restored_can_only_go_back(monkeypatch, tmp_path):
     session = tiny.session()
     states = run_and_note(session, 3)
     with monkeypatch.context() as patch:
-        patch.setattr(_scoring, "batch_logps", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(session._loop.learner, "_load_optimizer", interrupt)
         with pytest.raises(KeyboardInterrupt):
             session.rewind(2)
-    with pytest.raises(StateError, match="failed partway"):
-        session.step()
+    for call in (session.step, session.snapshot, lambda: session.set(beta=0.5), lambda: session.save(tmp_path)):
+        with pytest.raises(StateError, match="failed partway"):
+            call()
+    with pytest.warns(OdpoWarning, match="not those of any step"):
+        session.save_pretrained(tmp_path)
     session.rewind(3)
     assert_state(session, states[3])
     session.step()
+
+
+def test_the_state_of_an_inexact_fork_is_not_taken_for_its_parents(tmp_path):
+    session = tiny.session(loss_type=lambda batch: own_loss(batch) * torch.rand(len(batch.chosen_logps)))
+    session.run(3)
+    with pytest.warns(OdpoWarning, match="not bit for bit"):
+        fork = session.fork(step=2)
+    kept = fork.snapshot(), fork.save(tmp_path)
+    with pytest.warns(OdpoWarning, match="not bit for bit"):
+        session.rewind(kept[0].step)
+
+
+def test_a_write_to_one_number_that_torch_does_not_count_is_kept():
+    session = tiny.session()
+    session.run(2)
+    session.model.get_input_embeddings().weight.data[7, 1] = 0.5
+    states = run_and_note(session, 2)
+    for step, state in states.items():
+        assert_state(session.fork(step=step), state)
 
 
 def test_a_run_with_no_reference_loads_its_start_again_or_says_that_it_cannot(tmp_path):
@@ -389,8 +432,9 @@ def test_a_start_that_cannot_be_loaded_again_is_spilled_and_goes_with_checkpoint
     assert_state(loaded.fork(step=1), states[1])
 
 
-def test_states_after_outside_changes_have_a_budget(monkeypatch):
-    monkeypatch.setattr(_archive, "_BUDGET", 1)
+@pytest.mark.parametrize("limit", ["_BUDGET", "_MOST_STATES"])
+def test_states_after_outside_changes_have_a_budget(limit, monkeypatch):
+    monkeypatch.setattr(_archive, limit, 1)
     session = tiny.session()
     states = run_and_note(session, 1)
     for _ in range(3):
@@ -414,6 +458,106 @@ def test_overwriting_shared_tensors_is_a_barrier(what):
     with pytest.raises(StateError, match="At step 2, frozen weights or the reference were overwritten"):
         session.fork(step=1)
     assert_state(session.fork(step=3), states[3])
+
+
+def test_a_fork_that_is_changed_at_step_0_does_not_displace_its_parents_start(monkeypatch):
+    monkeypatch.setattr(_archive, "_BUDGET", 1)
+    session = tiny.session(loss_type="orpo")
+    states = run_and_note(session, 2)
+    fork = session.fork(step=0)
+    for _ in range(2):
+        meddle(fork)
+        fork.step()
+    assert_state(session.fork(step=1), states[1])
+
+
+class Clamp(Callback):
+    def __init__(self, bound):
+        self.bound = bound
+
+    def on_step(self, run, metrics):
+        with torch.no_grad():
+            for weight in run.model.parameters():
+                weight.clamp_(-self.bound, self.bound)
+
+
+def test_a_write_that_changes_nothing_keeps_no_state_and_many_real_ones_are_warned_of(tmp_path):
+    session = tiny.session(dataset=PAIRS, judge=None, callbacks=[clamp := Clamp(100)])
+    session.run(2)
+    assert not list(session.save(tmp_path).glob("kept-*"))
+    clamp.bound = 0.01
+    with pytest.warns(OdpoWarning, match="changed from outside 10 times"):
+        session.run(11)
+
+
+def overwrite(reference):
+    reference.load_state_dict(tiny.model(seed=5).state_dict())
+
+
+@pytest.mark.parametrize("how", ["then a sync", "in a fork", "then a rewind"])
+def test_an_overwritten_first_reference_is_never_given_out_as_the_old_one(how, tmp_path):
+    session = tiny.session(output_dir=tmp_path, save_steps=1)
+    session.run(2)
+    snapshot = session.snapshot()
+    if how == "in a fork":
+        sync_reference(session.model, session.ref_model, 0.5)
+        overwrite(session.fork(step=1).ref_model)
+    else:
+        overwrite(session.ref_model)
+    if how == "then a sync":
+        sync_reference(session.model, session.ref_model, 0.5)
+    if how == "then a rewind":
+        with pytest.warns(OdpoWarning, match="changed in place since this snapshot"):
+            session.rewind(snapshot)
+    with pytest.raises(StateError, match="overwritten in place"):
+        session.fork(step=1)
+
+
+def test_a_snapshot_whose_synced_reference_was_overwritten_is_passed_over():
+    session = tiny.session()
+    session.step()
+    sync_reference(session.model, session.ref_model, 0.5)
+    states = run_and_note(session, 1)
+    snapshot = session.snapshot()
+    session.step()
+    overwrite(session.ref_model)
+    assert_state(session.fork(step=snapshot.step), states[2])
+
+
+def test_a_judge_that_only_a_fork_had_goes_with_that_fork():
+    session = tiny.session()
+    judge = Spies(0).judge
+    fork = session.fork(judge=judge)
+    fork.step()
+    alive = weakref.ref(judge)
+    fork.close()
+    del judge
+    gc.collect()
+    assert alive() is None and session.step()
+
+
+def test_a_forks_snapshot_brings_its_own_judge_of_the_same_name():
+    session = tiny.session()
+    theirs, ours = Spies(0).judge, Spies(1).judge
+    fork = session.fork(judge=theirs)
+    fork.run(2)
+    session.set(judge=ours)
+    session.rewind(fork.snapshot())
+    assert session.fork(step=1).judge is theirs
+
+
+def test_numbers_that_json_lacks_are_written_as_json_and_replayed(tmp_path):
+    rows = [pair | {"chosen_score": float("inf"), "rejected_score": 0, "size": np.longdouble(2)} for pair in PAIRS]
+
+    def loss(batch):
+        return own_loss(batch) * batch.chosen_scores.clamp(max=2)
+
+    session = tiny.session(dataset=rows, judge=None, loss_type=loss, output_dir=tmp_path)
+    states = run_and_note(session, 2)
+    line = (tmp_path / "journal.jsonl").read_text().splitlines()[-1]
+    group = json.loads(line, parse_constant=pytest.fail)["body"]["groups"][0]
+    assert group["completions"][0]["score"] == "inf"
+    assert_state(session.fork(step=1), states[1])
 
 
 def test_a_past_loss_is_asked_for_by_name(tmp_path):
@@ -482,12 +626,44 @@ def test_other_callbacks_keep_their_last_saved_state_with_a_warning():
         assert callbacks_of(session.fork(step=snapshot.step))[0].steps == [(1, 1)]
 
 
+class SlowStart(Count):
+    def on_start(self, run):
+        run.set(learning_rate=run.config.learning_rate / 10)
+
+
+def test_with_nothing_saved_a_callback_has_the_state_that_its_start_left(tmp_path):
+    session = tiny.session(callbacks=[count := SlowStart(replayable=False)])
+    session.run(3)
+    rate = session.config.learning_rate
+    loaded = Session.load(session.save(tmp_path), callbacks=[again := SlowStart(replayable=False)], **CODE)
+    with pytest.warns(OdpoWarning, match="at step 2 it has its state of step 0"):
+        session.rewind(2)
+    session.step()
+    assert count.steps == [(3, 3)] and session.config.learning_rate == rate
+    with pytest.warns(OdpoWarning, match="at step 2 it is started again"):
+        loaded.rewind(2)
+    assert again.steps == []
+
+
+def test_a_callback_need_not_have_a_state_before_its_first_step():
+    class Last(Callback):
+        def on_step(self, run, metrics):
+            self.loss = metrics["loss"]
+
+        def state_dict(self):
+            return {"loss": self.loss}
+
+    session = tiny.session(loss_type="orpo", callbacks=[last := Last()])
+    assert session.step().metrics["loss"] == last.loss
+
+
 class Shrink(Callback):
     replayable = True
+    factor = 0.99
 
     def on_step(self, run, metrics):
         for weight in run.model.parameters():
-            weight.data *= 0.99
+            weight.data *= self.factor
 
 
 def test_a_replayable_callback_that_moves_the_weights_costs_no_kept_state_and_must_be_there(tmp_path):
@@ -497,6 +673,10 @@ def test_a_replayable_callback_that_moves_the_weights_costs_no_kept_state_and_mu
     assert not list(session.save(tmp_path).glob("kept-*"))
     with pytest.raises(StateError, match="a Shrink changed the weights"):
         Session.load(tmp_path, callbacks=(), **CODE).fork(step=2)
+    other = Shrink()
+    other.factor = 0.9
+    with pytest.warns(OdpoWarning, match="From step 1 on"):
+        Session.load(tmp_path, callbacks=[other], **CODE).fork(step=1)
 
 
 @pytest.mark.parametrize("name", ["full", "adapter"])

@@ -400,7 +400,7 @@ def test_a_run_stored_in_format_2_opens_whole_goes_on_and_goes_back(name, tmp_pa
     session = Session.load(folder / name, **format_2.code(folder, name))
     expected = json.loads((folder / f"{name}.json").read_text())
     assert (session.global_step, session.config.beta, len(session.completions)) == (4, 0.2, expected["completions"])
-    assert list(session.events.kind) == ["edit", "save"] and list(session.history.loss) == expected["losses"]
+    assert list(session.events.kind) == ["edit", "note", "save"] and list(session.history.loss) == expected["losses"]
     for step, figures in expected["probes"].items():
         assert format_2.probe(session.fork(step=int(step))) == pytest.approx(figures, abs=1e-3)
 
