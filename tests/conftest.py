@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -7,6 +8,12 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("COMET_ERROR_TRACKING_ENABLE", "false")  # importing a Trainer imports comet_ml
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+
+def pytest_collection_finish():
+    """`Session.close` collects garbage. Spare it the imported libraries, which take longer to walk than a test."""
+    gc.collect()
+    gc.freeze()
 
 
 def program(name):

@@ -14,11 +14,12 @@ from tests import tiny
 from tests.tools import manual
 
 STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+MODULES = manual.modules()
 NAMES = {}  # path: a function or a class
 MEMBERS = {}  # path: (class, name of a method or property)
 EXAMPLES = {}  # (module, code): the first path that shows it
 
-for module in manual.modules():
+for module in MODULES:
     for name, value in manual.public_names(module).items():
         path = f"{module.__name__.removeprefix('odpo_kit.')}.{name}"
         NAMES[path] = value
@@ -77,7 +78,7 @@ def trained_session():
 
 def given_names(module, code):
     """What an example may use without defining it. The costly ones are made only if it mentions them."""
-    names = {part.__name__.removeprefix("odpo_kit."): part for part in manual.modules()}
+    names = {part.__name__.removeprefix("odpo_kit."): part for part in MODULES}
     names |= manual.public_names(odpo_kit) | manual.public_names(module)
     names |= {"torch": torch, "prompts": list(tiny.PROMPTS), "reward": tiny.letters}
     for name, make in {"model": tiny.model, "tokenizer": tiny.tokenizer, "session": trained_session}.items():
