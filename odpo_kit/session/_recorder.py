@@ -36,14 +36,14 @@ def _step_of(update: Update, batch: Batch, metrics: dict[str, float]) -> Step:
     samples = None if batch.sampled is None else Samples(Batch(batch.sampled, batch.span, metrics=batch.metrics))
     return Step(metrics, samples, Pairs(batch), Scores(update.scores))
 
-# %% ../../nbs/session/recorder.ipynb #89f06501
+# %% ../../nbs/session/recorder.ipynb #caa5e369
 _MANY_CHANGES = 10
 _CHANGED_OFTEN = (
     f"The weights have been changed from outside {_MANY_CHANGES} times. Each time the whole state is written to disk, "
     "and checkpoints carry those states. If a callback does it, set its replayable to True, which needs none."
 )
 
-
+# %% ../../nbs/session/recorder.ipynb #fcc50f8f
 class Recorder:
     """Changes a loop and writes its history. Owns the watch on the weights."""
 
