@@ -32,7 +32,7 @@ check: setup
 	$(BIN)/mypy
 
 test-tiny: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -q -ra -m 'not slow and not browser and not gpu and not vllm'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q -ra -m 'not slow and not browser and not gpu and not vllm'
 
 test-notebooks: setup
 	OMP_NUM_THREADS=1 ODPO_KIT_QUICK=1 $(BIN)/python tests/tools/run_notebooks.py

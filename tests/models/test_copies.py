@@ -48,6 +48,7 @@ def test_frozen_only_ignores_training_and_sees_a_write_to_the_base():
     assert not before.matches(model)
 
 
+@pytest.mark.slow
 def test_importing_models_leaves_peft_unloaded():
     code = "import sys, odpo_kit.models; assert 'peft' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
