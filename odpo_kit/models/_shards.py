@@ -6,18 +6,20 @@
 __all__ = ['is_shard', 'is_sharded', 'whole', 'collected', 'write_into', 'sharded_like', 'shallow_tree', 'gathered',
            'gathered_in']
 
-# %% ../../nbs/models/shards.ipynb #8530371f
+# %% ../../nbs/models/shards.ipynb #1cb57574
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ._loading import Model
 
-# %% ../../nbs/models/shards.ipynb #4f7f8f72
+# %% ../../nbs/models/shards.ipynb #2af7ae2d
 def is_shard(weight: Tensor) -> bool:
     """Whether FSDP2 or DeepSpeed has split this weight over processes."""
     return hasattr(weight, "full_tensor") or hasattr(weight, "ds_id")
@@ -25,6 +27,17 @@ def is_shard(weight: Tensor) -> bool:
 
 def is_sharded(model: Model) -> bool:
     return any(map(is_shard, model.parameters()))
+
+
+def _joined_rows(shard: Any) -> Tensor:
+    """FSDP2 gives each process the same number of rows, or what is left of them."""
+    group = shard.device_mesh.get_group()
+    mine = shard.to_local().flatten()
+    padded = mine.new_zeros(math.ceil(len(shard) / group.size()) * shard.shape[1:].numel())
+    padded[: len(mine)] = mine
+    parts = [torch.empty_like(padded) for _ in range(group.size())]
+    dist.all_gather(parts, padded, group=group)
+    return torch.cat(parts)[: shard.numel()].view(shard.shape)
 
 
 def whole(weight: Any) -> Tensor:
@@ -35,7 +48,9 @@ def whole(weight: Any) -> Tensor:
         with GatheredParameters(weight):
             return cast(Tensor, weight.detach().clone())
     if hasattr(weight, "full_tensor"):
-        return cast(Tensor, weight.detach().full_tensor())
+        shard = weight.detach()
+        by_rows = len(shard.placements) == 1 and shard.placements[0].is_shard(0)
+        return _joined_rows(shard) if shard.is_cpu and by_rows else cast(Tensor, shard.full_tensor())
     return cast(Tensor, weight.detach())
 
 

@@ -90,6 +90,11 @@ def test_two_processes_go_back_to_a_step_bit_for_bit(sharding, adapter, together
     assert "replay" not in back["events"]  # the name of a replay's warnings
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_each_process_gathers_weights_whose_rows_do_not_divide(rank, together, folder):
+    torch.testing.assert_close(torch.load(folder / f"uneven-{rank}.pt"), work.uneven_weights(), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(("sharding", "adapter"), CASES)
 def test_two_processes_give_the_one_process_run(sharding, adapter, alone, together, folder):
     found, expected = together[sharding, adapter]["trained"], alone[adapter]["trained"]

@@ -6,9 +6,13 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 from odpo_kit import BEMACallback, Session, SyncRefModelCallback
 from odpo_kit.errors import StateError
+from odpo_kit.models._shards import whole
 from tests import tiny
 
 ADAPTERS = {"full": None, "lora": LoraConfig(r=2, init_lora_weights=False)}
@@ -103,7 +107,26 @@ def go_back(folder, sharding, adapter):
     return {"states": states, "events": list(session.events.name)}
 
 
+def uneven_weights():
+    """Rows that divide between two processes, that do not, and that leave one with none."""
+    shapes = [(4, 3), (5, 3), (1, 4), (3,), (1,), (3, 2, 2)]
+    return [torch.arange(1.0, torch.Size(shape).numel() + 1).view(shape) for shape in shapes]
+
+
+def gather_uneven(folder):
+    module = torch.nn.Module()
+    for index, weight in enumerate(uneven_weights()):
+        module.register_parameter(f"weight{index}", torch.nn.Parameter(weight))
+    fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    torch.save([whole(shard) for shard in module.parameters()], folder / f"uneven-{torch.distributed.get_rank()}.pt")
+
+
+def refuse_full_tensor(*arguments, **options):
+    raise AssertionError("full_tensor() now and then crashes a process on gloo")
+
+
 def compare_engines(folder, *shardings):
+    DTensor.full_tensor = refuse_full_tensor
     for sharding in shardings:
         for adapter in ADAPTERS:
             found = {
@@ -115,6 +138,7 @@ def compare_engines(folder, *shardings):
                 torch.save(
                     found | {"processes": torch.distributed.get_world_size()}, folder / f"{sharding}-{adapter}.pt"
                 )
+    gather_uneven(folder)
 
 
 def run_on(folder):
