@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sides']
 
-# %% ../../nbs/evaluation/sides.ipynb #2563e5dd
+# %% ../../nbs/evaluation/sides.ipynb #2e65be2c
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -22,9 +22,10 @@ from ..models._logps import all_logps, exact_kl
 from ..records._groups import Batch, Completion, Prompt, flattened
 from ..records._results import Answer, Comparison, Evaluation
 from ..records._scores import Tokens
+from ..records._views import with_own_column
 from ..sampling._generator import CompletionGenerator
 
-# %% ../../nbs/evaluation/sides.ipynb #351306ab
+# %% ../../nbs/evaluation/sides.ipynb #83132858
 @dataclass(frozen=True)
 class Sides:
     """Two models, and one completion from each for every prompt."""
@@ -86,4 +87,4 @@ class Sides:
             "eval_length": fmean(ours.length for _, _, ours in duels),
             "eval_ref_length": fmean(theirs.length for _, theirs, _ in duels),
         }
-        return Evaluation(metrics, judged.to_frame().assign(kl=kl), judged.notes)
+        return Evaluation(metrics, with_own_column(judged.to_frame(), "kl", kl), judged.notes)

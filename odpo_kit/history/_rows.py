@@ -5,22 +5,27 @@
 # %% auto #0
 __all__ = ['completion_rows', 'evaluation_rows']
 
-# %% ../../nbs/history/rows.ipynb #f8dac9f0
+# %% ../../nbs/history/rows.ipynb #aad36d30
+import json
 from collections.abc import Mapping, Sequence
 
-from ._log import TOKEN_COLUMNS, LogRow
+from ._log import DATASET_COLUMNS, TOKEN_COLUMNS, LogRow
+from ._updates import plain
 from ..records._groups import Batch, Completion, Prompt
 from ..records._results import Evaluation
 from ..records._scores import ScoredGroup, Tokens
 from ..records._text import as_text
+from ..records._views import own_columns
 
-# %% ../../nbs/history/rows.ipynb #62c74705
+# %% ../../nbs/history/rows.ipynb #35cc841d
 def _row(step: int, index: int, prompt: Prompt, completion: Completion, tokens: Tokens | None) -> LogRow:
     row = {"step": step, "prompt_index": index, "prompt": as_text(prompt.content), "completion": completion.text}
     row |= {"score": completion.score, **completion.parts, "finished": completion.finished, "role": completion.role}
     values = [None] * 4 if tokens is None else [tokens.pieces, tokens.logps, tokens.ref_logps, tokens.mask]
     row |= dict(zip(TOKEN_COLUMNS, values, strict=True))
     row.setdefault("row", prompt.row)  # a reward may have that name
+    if prompt.columns:
+        row[DATASET_COLUMNS] = json.dumps(plain(prompt.columns))
     return row
 
 
@@ -44,7 +49,7 @@ def completion_rows(step: int, batch: Batch, scores: Sequence[ScoredGroup]) -> l
             rows.append(_row(step, index, group.prompt, completion, tokens))
     return rows
 
-# %% ../../nbs/history/rows.ipynb #9c4d4b27
+# %% ../../nbs/history/rows.ipynb #4c3709de
 _JUDGED = ("reference", "policy", "win", "reference_score", "policy_score")
 
 
@@ -53,7 +58,8 @@ def evaluation_rows(step: int, by_set: Mapping[str, Evaluation]) -> list[LogRow]
     rows = []
     for name, evaluation in by_set.items():
         table = evaluation.to_frame()
-        judged = table.to_dict("records") if "policy" in table and "win" in table else []
+        table = table[own_columns(table)]
+        judged = table.to_dict("records") if "win" in table else []
         for index, found in enumerate(judged):
             row = {"step": step, "set": name, "prompt_index": index, "prompt": as_text(found["prompt"])}
             rows.append(row | {column: found[column] for column in _JUDGED if column in found})

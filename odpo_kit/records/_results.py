@@ -95,7 +95,7 @@ def compared(comparison: Comparison) -> list[tuple[Prompt, Answer, Answer]]:
     """Each prompt, with the policy's answer and then the reference's."""
     return list(zip(comparison._prompts, comparison._policy, comparison._reference, strict=True))
 
-# %% ../../nbs/records/results.ipynb #7dfd44c0
+# %% ../../nbs/records/results.ipynb #d200fe16
 @dataclass(frozen=True, repr=False)
 class Evaluation(Record):
     """Held-out figures, and the rows they were counted from. `len` counts the rows.
@@ -116,7 +116,9 @@ class Evaluation(Record):
         return len(self._table)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per prompt, with its completions and the verdict.
+        """A row per prompt, with its completions and the verdict; or per stored pair, as in `Scores.to_frame`.
+
+        The dataset's other columns come along. One whose name is taken, such as `kl`, gets the prefix `data_`.
 
         Example:
             session.evaluate(prompts[:4]).to_frame()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tokens', 'ScoredGroup', 'Scores', 'Step']
 
-# %% ../../nbs/records/scores.ipynb #adfed37e
+# %% ../../nbs/records/scores.ipynb #31c2206b
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from ._groups import Completion, Group, own
 from ._pairs import Pairs
 from ._samples import Samples
 from ._text import TOKEN_LEGEND, Html, TextFrame, as_text, counted, table, token_view
-from ._views import Record, as_lines
+from ._views import Record, as_lines, with_columns
 
 # %% ../../nbs/records/scores.ipynb #4b7df132
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class ScoredGroup:
     def completions(self) -> Iterator[tuple[Completion, Tokens]]:
         return zip(self.group.completions, self.tokens, strict=True)
 
-# %% ../../nbs/records/scores.ipynb #c689326f
+# %% ../../nbs/records/scores.ipynb #a4094a21
 _NO_SCORES = ["prompt", "chosen", "rejected", "chosen_logp", "rejected_logp", "ref_chosen_logp", "ref_rejected_logp"]
 
 
@@ -83,7 +83,8 @@ class Scores(Record):
 
         Returns:
             `prompt`, `chosen`, `rejected`, `chosen_logp`, `rejected_logp`, `ref_chosen_logp`, `ref_rejected_logp`,
-            `loss` and `row`. The reference's columns are NaN if the loss has no reference.
+            `loss`, `row`, and the dataset's other columns. The reference's columns are NaN if the loss has no
+            reference.
 
         Example:
             session.score(session.next_pairs()).to_frame().sort_values("loss")
@@ -94,7 +95,7 @@ class Scores(Record):
             row |= {completion.role: completion.text for completion in scored.group.completions}
             row |= {f"{completion.role}_logp": tokens.logp for completion, tokens in scored.completions()}
             row |= {f"ref_{completion.role}_logp": tokens.ref_logp for completion, tokens in scored.completions()}
-            rows.append(row | {"loss": scored.loss, "row": scored.group.prompt.row})
+            rows.append(with_columns(row | {"loss": scored.loss}, scored.group.prompt))
         return TextFrame(rows) if rows else TextFrame(columns=[*_NO_SCORES, "loss", "row"])
 
     def tokens(self) -> pd.DataFrame:

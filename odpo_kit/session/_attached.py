@@ -81,7 +81,7 @@ class _RemoteMonitor:
     def mix(self, alpha: float) -> NoReturn:
         raise StateError("The weights of a run in another process are not here. Use save(), and Session.load().")
 
-# %% ../../nbs/session/attached.ipynb #5139c103
+# %% ../../nbs/session/attached.ipynb #7a5313f6
 class Attached:
     """A run in other processes, or one that has ended. As the last line of a cell it shows its dashboard."""
 
@@ -129,7 +129,7 @@ class Attached:
     @property
     def completions(self) -> pd.DataFrame:
         """A row per completion."""
-        return self._follower.log().completions()
+        return self._follower.log().completions_with_columns()
 
     @property
     def events(self) -> pd.DataFrame:

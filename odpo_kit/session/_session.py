@@ -73,7 +73,7 @@ class _LocalMonitor:
     mix: Callable[..., Weights]
     remote: bool = False
 
-# %% ../../nbs/session/session.ipynb #4139ad11
+# %% ../../nbs/session/session.ipynb #de1b5b8d
 class Session(Run):
     """Trains a model: online on prompts if there is a judge, else offline on stored pairs.
 
@@ -686,8 +686,11 @@ class Session(Run):
 
     @property
     def completions(self) -> pd.DataFrame:
-        """A row per completion, with its score and role."""
-        return self._log.completions()
+        """A row per completion, with its score, its role and the dataset's other columns.
+
+        A column whose name is taken gets the prefix `data_`. A value that JSON lacks, such as a date, becomes text.
+        """
+        return self._log.completions_with_columns()
 
     @property
     def events(self) -> pd.DataFrame:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rows', 'held_out_sets', 'check_evaluation', 'together']
 
-# %% ../../nbs/training/held_out.ipynb #5470e362
+# %% ../../nbs/training/held_out.ipynb #bcd7d160
 from collections.abc import Mapping
 
 import pandas as pd
@@ -17,6 +17,7 @@ from ..judging._asking import check_columns
 from ..judging._interface import Judge, check_judge
 from ..records._groups import Prompt
 from ..records._results import Evaluation
+from ..records._views import with_own_column
 
 # %% ../../nbs/training/held_out.ipynb #c4e980ee
 Rows = list[tuple[int, Row]]
@@ -51,7 +52,7 @@ def check_evaluation(dataset: object, eval_steps: int | None, judge: Judge | Non
         check_judge(judge)
         check_columns(judge, [Prompt("", [], row) for rows in sets.values() for _, row in rows])
 
-# %% ../../nbs/training/held_out.ipynb #7a6664a0
+# %% ../../nbs/training/held_out.ipynb #f5dbb43f
 def together(by_set: Mapping[str, Evaluation]) -> Evaluation:
     """The evaluations of several sets as one."""
     if list(by_set) == [""]:
@@ -61,5 +62,5 @@ def together(by_set: Mapping[str, Evaluation]) -> Evaluation:
     for name, evaluation in by_set.items():
         metrics |= {key.replace("eval_", f"eval_{name}_", 1): value for key, value in evaluation.metrics.items()}
         notes += [f"{name}: {note}" for note in evaluation.notes]
-    tables = [evaluation.to_frame().assign(set=name) for name, evaluation in by_set.items()]
+    tables = [with_own_column(evaluation.to_frame(), "set", name) for name, evaluation in by_set.items()]
     return Evaluation(metrics, pd.concat(tables, ignore_index=True), notes)
