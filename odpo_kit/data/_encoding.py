@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['TextEncoder', 'prompt_room', 'checked_ids', 'encode_prompts', 'completion_text', 'pieces']
 
-# %% ../../nbs/data/encoding.ipynb #cabf7ce9
-from collections.abc import Sequence
+# %% ../../nbs/data/encoding.ipynb #b0f76e68
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
@@ -17,7 +19,12 @@ from ..errors import ConfigError, DataError
 from ..records._groups import Prompt
 from ..records._text import Messages, as_text
 
-# %% ../../nbs/data/encoding.ipynb #a64e13d9
+# %% ../../nbs/data/encoding.ipynb #61e2200f
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(None, texts), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
 @dataclass(frozen=True)
 class TextEncoder:
     """A tokenizer, with what it needs to know of the model."""
@@ -34,6 +41,17 @@ class TextEncoder:
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, with nothing left out or tidied."""
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def stop_pattern(self) -> re.Pattern[str]:
+        """Matches the spelling of any stop token."""
+        return _any_of(self.decode([token]) for token in self.stop_ids if 0 <= token < len(self.tokenizer))
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Matches the spelling of any special token."""
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return _any_of({*added, *self.tokenizer.all_special_tokens})
 
     def render(self, chat: Messages, config: Config, **options: bool) -> str:
         """A chat as its template writes it."""
