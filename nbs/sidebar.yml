@@ -12,6 +12,8 @@ website:
           - reference/options.qmd
           - reference/metrics.qmd
           - reference/data.qmd
+          - reference/chats.qmd
+          - reference/rewards.qmd
           - reference/model_judges.qmd
           - reference/dashboard.qmd
           - reference/callbacks.qmd

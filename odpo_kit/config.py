@@ -52,7 +52,7 @@ _NOT_NEGATIVE = _number("a number of at least 0", lambda v: v >= 0)
 _FLAG = _Rule("True or False", lambda v: isinstance(v, bool))
 _TEXT = _Rule("a string", lambda v: isinstance(v, str))
 
-# %% ../nbs/config.ipynb #b9f12704
+# %% ../nbs/config.ipynb #f16f5db2
 def _is_beta(value: object) -> bool:
     betas = value if isinstance(value, tuple) else (value,)
     return bool(betas) and all(map(_POSITIVE.holds, betas))
@@ -79,6 +79,7 @@ _RULES = {
 }
 _CHOICES = {
     "truncation_mode": ("keep_end", "keep_start"),
+    "overlong": ("truncate", "drop", "error"),
     "lr_scheduler_type": ("constant", "linear", "cosine"),
     "precision": ("auto", "float32", "bfloat16", "float16"),
     "sharding": ("auto", "none", "fsdp", "zero1", "zero2", "zero3"),
@@ -114,7 +115,7 @@ def _checks_names(cls: _Class) -> _Class:
     cls.__init__ = checked
     return cls
 
-# %% ../nbs/config.ipynb #05f1079e
+# %% ../nbs/config.ipynb #cb67ce7f
 @_checks_names
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -137,7 +138,8 @@ class Config:
         max_length: Tokens of prompt and completion together.
         max_prompt_length: A further limit on the prompt.
         max_completion_length: A limit on stored and hand-made answers.
-        truncation_mode: Which end of a long prompt stays: "keep_end" or "keep_start".
+        truncation_mode: Which end of a long question stays: "keep_end" or "keep_start".
+        overlong: What becomes of a row that is too long: "truncate", "drop" or "error".
         batch_size: Prompts, or stored pairs, in one optimizer step, over all processes.
         micro_batch_size: Pairs in one pass through the model. None sizes passes by their tokens.
         learning_rate: None is 1e-5, or 2e-4 with an adapter, or your own optimizer's rate.
@@ -184,6 +186,7 @@ class Config:
     max_prompt_length: int | None = None
     max_completion_length: int | None = None
     truncation_mode: str = "keep_end"
+    overlong: str = "truncate"
     # update
     batch_size: int = 8
     micro_batch_size: int | None = None
@@ -258,14 +261,15 @@ def _check_config(config: Config) -> None:
     _check_schedule(config)
     check_objective(config)
 
-# %% ../nbs/config.ipynb #f4b1f790
+# %% ../nbs/config.ipynb #22f06e2c
 _GENERATION = ("temperature", "top_k", "top_p", "max_new_tokens", "chat_template_kwargs")
 _LENGTHS = ("max_length", "max_prompt_length", "truncation_mode")
 _LOSS = ("loss_type", "beta", "label_smoothing", "sft_weight", "length_normalize", "simpo_gamma")
 _PACE = ("learning_rate", "max_grad_norm", "batch_size", "micro_batch_size", "max_steps", "save_steps", "eval_steps")
 _EVALUATION = (*_GENERATION, *_LENGTHS, "seed")
 _SAMPLING = (*_EVALUATION, "num_generations")
-_LIVE = (*_LOSS, *_GENERATION, *_LENGTHS, "max_completion_length", "num_generations", "missing_eos_penalty", *_PACE)
+_ROWS = (*_LENGTHS, "max_completion_length", "overlong")
+_LIVE = (*_LOSS, *_GENERATION, *_ROWS, "num_generations", "missing_eos_penalty", *_PACE)
 
 
 def _changed(config: Config, options: Mapping[str, Any], allowed: Sequence[str]) -> Config:

@@ -46,3 +46,11 @@ def cpu_kernels(request, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**features, "avx512_f": request.param == "avx512"})
     monkeypatch.setattr(_linear, "_SMALLEST", 0)
     return request.param
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    from tests.hub import serving
+
+    with serving(monkeypatch, tmp_path_factory.mktemp("caches")) as running:
+        yield running

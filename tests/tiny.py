@@ -87,6 +87,21 @@ def model(kind="llama", *, seed=0, **config):
         return (AutoModelForSeq2SeqLM if kind == "t5" else AutoModelForCausalLM).from_config(settings)
 
 
+def multimodal_config(kind, **text):
+    """The config of a model that also reads images: "gemma3", "mistral3" or "qwen3_5"."""
+    ids = dict(vocab_size=VOCABULARY, bos_token_id=BOS, eos_token_id=EOS, pad_token_id=PAD, initializer_range=0.2)
+    vision = dict(hidden_size=8, intermediate_size=8, patch_size=4)
+    if kind == "qwen3_5":
+        vision |= dict(depth=1, num_heads=2, out_hidden_size=32, num_position_embeddings=4)
+        ids |= dict(layer_types=["linear_attention", "full_attention"], linear_key_head_dim=8, linear_value_head_dim=8)
+    else:
+        vision |= dict(num_hidden_layers=1, num_attention_heads=2, image_size=8, head_dim=4)
+    if kind == "mistral3":
+        ids["model_type"] = "ministral3"
+    more = dict(mm_tokens_per_image=4) if kind == "gemma3" else {}
+    return AutoConfig.for_model(kind, text_config=_GROUPED | ids | text, vision_config=vision, **more)
+
+
 def folder(path, kind="llama", **config):
     """The same, saved with a tokenizer, for what takes a Hub id or a folder."""
     model(kind, **config).save_pretrained(path)

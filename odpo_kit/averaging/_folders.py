@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader']
 
-# %% ../../nbs/averaging/folders.ipynb #03b1741b
+# %% ../../nbs/averaging/folders.ipynb #13543f13
 import json
 import tempfile
 from collections.abc import Mapping
@@ -25,7 +25,15 @@ from transformers.utils import cached_file, find_adapter_config_file
 from ._weights import Entry, Mergeable, Weights, of_model, of_state_dict, refuse_quantized
 from ..errors import ModelError
 from ..models._copies import copy_with
-from ..models._loading import Model, load_model, load_whole, loading, source_name
+from odpo_kit.models._loading import (
+    Model,
+    load_model,
+    load_whole,
+    loading,
+    plain_name,
+    source_name,
+    with_stored_adapter,
+)
 
 # %% ../../nbs/averaging/folders.ipynb #58c047a3
 def _file(source: str, name: str) -> str | None:
@@ -103,7 +111,7 @@ def _tokens(source: str) -> dict[int, str]:
     vocabulary = transformers.PreTrainedTokenizerFast(tokenizer_file=path).get_vocab()
     return {index: token for token, index in vocabulary.items()}
 
-# %% ../../nbs/averaging/folders.ipynb #23dff280
+# %% ../../nbs/averaging/folders.ipynb #d53f31c2
 class Reader(ExitStack):
     """Opens the sources of one merge. It owns the adapters' loaded bases, and scratch files until it is closed."""
 
@@ -153,15 +161,15 @@ class Reader(ExitStack):
 
     def _adapter(self, name: str, label: str) -> Weights:
         """The weights that an adapter and its base amount to."""
-        from peft import PeftConfig, PeftModel, load_peft_weights
+        from peft import PeftConfig, load_peft_weights
 
         config = PeftConfig.from_pretrained(name)
         if not config.base_model_name_or_path:
             raise ModelError(f"{label} does not name its base model. Pass PeftModel.from_pretrained(base, folder).")
         base = self._base(config.base_model_name_or_path, config.revision)
         saved = load_peft_weights(name, device="cpu")
-        saved_names = {key.removeprefix("base_model.model.").replace(".base_layer", "") for key in saved}
+        saved_names = set(map(plain_name, saved))
         parameters = base.named_parameters(remove_duplicate=False)
         written = {id(weight) for key, weight in parameters if key in saved_names}
         own = copy_with(base, lambda _, old: nn.Parameter(old.detach().clone() if id(old) in written else old.detach()))
-        return of_model(PeftModel.from_pretrained(own, name, torch_device="cpu"), label)
+        return of_model(with_stored_adapter(own, name), label)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LogCompletionsCallback', 'WinRateCallback']
 
-# %% ../../nbs/callbacks/completions.ipynb #620829bf
+# %% ../../nbs/callbacks/completions.ipynb #062feff9
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +18,9 @@ from ..config import _FLAG, _whole
 from ..errors import ConfigError, _warn
 from ..evaluation._win_rate import judge_duels
 from ..hooks._callback import Callback, Run
+from ..hooks._trainer_run import TrainerRun
 from ..judging._interface import Judge, check_judge, is_pairwise, needs_person
+from ..judging._rewards import TrainerState
 from ..models._compute import device_of
 from ..models._processes import Processes
 from ..records._samples import completions_of
@@ -139,7 +141,14 @@ def _figures_to_log(
         named[prefix + name.removeprefix("eval_")] = value
     return named
 
-# %% ../../nbs/callbacks/completions.ipynb #31220aa9
+# %% ../../nbs/callbacks/completions.ipynb #4c4e88ea
+def _trainer_state(run: Any) -> TrainerState:
+    """Where a Trainer or a session stands, for a reward that asks."""
+    if isinstance(run, TrainerRun):
+        return TrainerState(run.global_step, run.state.max_steps, run.state.epoch)
+    return TrainerState(run.global_step, run.config.max_steps, run.epoch)
+
+
 class WinRateCallback(_TableCallback):
     """Logs how often a judge prefers the policy to the reference, on a `Session` or a Trainer.
 
@@ -218,6 +227,7 @@ class WinRateCallback(_TableCallback):
         for (prompt, reference), (_, policy) in zip(by_reference, by_policy, strict=True):
             duels.append((prompt, reference, policy))
         device = device_of(run.model)
+        state = _trainer_state(run)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            result = judge_duels(self._judge, duels, Processes.join(device), self._soft, self._shuffle_order)
+            result = judge_duels(self._judge, duels, Processes.join(device), self._soft, self._shuffle_order, state)
         return result.metrics, result.to_frame()

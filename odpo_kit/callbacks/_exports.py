@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Written', 'export', 'push']
 
-# %% ../../nbs/callbacks/exports.ipynb #966dc7bd
+# %% ../../nbs/callbacks/exports.ipynb #d5aac09e
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,7 +18,8 @@ from ..models._compute import device_of
 from ..models._copies import with_weights
 from ..models._loading import Model
 from ..models._processes import Processes
-from ..models._saving import move_in, push_folder, staging, write_model
+from ..models._saving import move_in, staging, write_model
+from ..models._uploading import push_folder
 
 # %% ../../nbs/callbacks/exports.ipynb #3d6ecc52
 Written = dict[Path, tuple[int, int]]  # each file's size and time of change
@@ -59,11 +60,11 @@ def export(run: Run, weights: Mapping[str, Tensor], folder: Path, note: str, ear
 
     return Processes.join(device_of(run.model)).on_main(write)
 
-# %% ../../nbs/callbacks/exports.ipynb #7e7f46d9
-def push(run: Run, folder: Path, repo_id: str) -> None:
+# %% ../../nbs/callbacks/exports.ipynb #dd18944a
+def push(run: Run, folder: Path, repo_id: str, private: bool | None) -> None:
     """Upload `folder` to the Hub from the main process. A failure is a warning."""
     if run.is_main_process:
         try:
-            push_folder(folder, repo_id)
+            push_folder(folder, repo_id, private)
         except StorageError as error:
             _warn(str(error))

@@ -173,7 +173,7 @@ def _repository_name(output_dir: str | None, folder: Path) -> str:
         return f"{run_name}-merged"
     return f"{run_name}-{folder_name}-merged"
 
-# %% ../../nbs/callbacks/weights.ipynb #b4303b17
+# %% ../../nbs/callbacks/weights.ipynb #532d8b8c
 class MergeModelCallback(Callback):
     """Writes a merge of the policy and another model into checkpoints, on a `Session` or a Trainer.
 
@@ -187,6 +187,8 @@ class MergeModelCallback(Callback):
         target: A model, a folder, a Hub id or a state dict; by default the starting model.
         merge_at_every_checkpoint: Write a merge into each checkpoint, not only the last.
         push_to_hub: A repository id, or True for `<run's folder>-<checkpoint>-merged`. A failed upload is a warning.
+        private: If True, a new repository is private, and nothing is sent to a public one. By default a new one has
+            the account's setting, which may be public.
 
     Example:
         merging = MergeModelCallback(weights=[0.75, 0.25])
@@ -201,16 +203,20 @@ class MergeModelCallback(Callback):
         target: Mergeable | None = None,
         merge_at_every_checkpoint: bool = False,
         push_to_hub: bool | str = False,
+        private: bool | None = None,
     ) -> None:
         self._weights = checked_options(2, method, (0.5, 0.5) if weights is None else weights, density)
         _FLAG.check("merge_at_every_checkpoint", merge_at_every_checkpoint)
         flag_or_id = _Rule("True, False or a repository id", lambda value: isinstance(value, bool | str))
         flag_or_id.check("push_to_hub", push_to_hub)
+        if private is not None:
+            _FLAG.check("private", private)
         self._method = method
         self._density = density
         self._target = target
         self._at_every_checkpoint = merge_at_every_checkpoint
         self._push_to_hub = push_to_hub
+        self._private = private
         self._joined_a_run = False
 
     def on_setup(self, run: Run) -> None:
@@ -251,6 +257,6 @@ class MergeModelCallback(Callback):
         note = f"These weights are a {self._method} merge of the policy and {other}, with weights {self._weights}."
         export(run, merged, folder / "merged", note)
         if self._push_to_hub is True:
-            push(run, folder / "merged", _repository_name(run.output_dir, folder))
+            push(run, folder / "merged", _repository_name(run.output_dir, folder), self._private)
         elif self._push_to_hub:
-            push(run, folder / "merged", self._push_to_hub)
+            push(run, folder / "merged", self._push_to_hub, self._private)

@@ -5,24 +5,29 @@
 # %% auto #0
 __all__ = ['MAX_ROWS_AT_ONCE', 'open_rows', 'Feed', 'all_rows', 'typed_rows']
 
-# %% ../../nbs/data/feed.ipynb #a7b8de88
+# %% ../../nbs/data/feed.ipynb #05f9be2a
 import copy
 import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ._loading import load_pairs, load_prompts
-from ._rows import Row, is_missing, pair_row, prompt_row
+from ._layouts import LAYOUT_KEYS, layout_of
+from ._loading import LOADED, load_pairs, load_prompts
+from ._reading import RowReader
+from ._released import ReleasedReader
+from ._rows import Row, Unusable, is_missing
 from ..errors import DataError
 from ..records._groups import BatchSpan, Position
 
-# %% ../../nbs/data/feed.ipynb #1fbece5e
+# %% ../../nbs/data/feed.ipynb #73e34d97
 def open_rows(source: Any, pairs: bool) -> Any:
     """`source` as something that can be read more than once, in the same order."""
     if isinstance(source, str | os.PathLike):
@@ -49,7 +54,7 @@ def _is_sized(source: object) -> bool:
 def _columns(source: Mapping[str, Any]) -> pd.DataFrame:
     """A dict of columns as a frame."""
     lengths = {len(column) if isinstance(column, list | tuple) else None for column in source.values()}
-    if len(lengths) != 1 or None in lengths or not source.keys() & {"prompt", "chosen", "chosen_input_ids"}:
+    if len(lengths) != 1 or None in lengths or not source.keys() & {"prompt", "chosen_input_ids", *LAYOUT_KEYS}:
         raise DataError(
             f"The dataset is a dict with the keys {list(source)[:10]}. Pick one split, as in dataset['train'], "
             "or give a list of rows."
@@ -64,6 +69,23 @@ def _take(source: Any, indices: Sequence[int]) -> list[object]:
     if hasattr(source, "__getitems__"):
         return list(source.__getitems__(list(indices)))
     return [source[index] for index in indices]
+
+# %% ../../nbs/data/feed.ipynb #36c5c21a
+def _without_undecided(source: Any) -> Any:
+    """`source`, or its loaded pairs if some of its rows may be no pairs."""
+    if _is_sized(source):
+        first = _take(source, [0])[0] if len(source) else None
+    else:
+        first = {name: {} for name in getattr(source, "column_names", None) or []}  # a stream is not read for this
+    with suppress(Unusable):  # the reader will say so, and where
+        layout = layout_of(dict(first)) if isinstance(first, Mapping) else None
+        if layout and layout.pick:
+            return load_pairs(source)
+    return source
+
+
+def _is_loaded(source: object) -> bool:
+    return isinstance(source, Hashable) and source in LOADED
 
 # %% ../../nbs/data/feed.ipynb #65b8331a
 def _digest(rows: Iterable[Row], length: int | None = None) -> str:
@@ -165,17 +187,28 @@ class _Stream:
         stop = min(stop, self._ends.get(start.epoch, stop))
         return [(index, self._shape(self._held[index], f"row {index}")) for index in range(start.rows, stop)]
 
-# %% ../../nbs/data/feed.ipynb #3890bb90
+# %% ../../nbs/data/feed.ipynb #5b681709
 class Feed:
     """Owns a dataset of prompts or of pairs and its fingerprint. Rows are shuffled by `seed` unless it is None."""
 
-    def __init__(self, source: object, *, pairs: bool, seed: int | None = None) -> None:
-        shape = pair_row if pairs else prompt_row
-        self.source = open_rows(source, pairs)
+    def __init__(self, source: object, *, pairs: bool, seed: int | None = None, released: bool = False) -> None:
+        opened = open_rows(source, pairs)
+        self.source = _without_undecided(opened) if pairs and not released else opened
         self.path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        self.holds_pairs = pairs
+        self._seed = seed
+        reader = (ReleasedReader if released else RowReader)(pairs)
+        features = None
+        if _is_loaded(self.source):
+            reader.check = None  # the loader has spoken, of the rows as they were written
+        elif hasattr(self.source, "features") and not isinstance(self.source, pd.DataFrame):
+            features = self.source.features or {}
+        shape = partial(reader.read, features=features)
         self._rows: _Table | _Stream = (
             _Table(self.source, shape, seed) if _is_sized(self.source) else _Stream(self.source, shape)
         )
+        if reader.check is not None:
+            reader.check.warn()
         self.length = self._rows.length
         self.probed = self._rows.probed
         self.fingerprint = _digest((row for _, row in self.probed), self.length)
@@ -184,7 +217,24 @@ class Feed:
         """A feed of the same rows that shares no reading state with this one."""
         other = copy.copy(self)
         other._rows = self._rows.reseeded(seed)
+        other._seed = seed
         return other
+
+    def _matches(self, fingerprint: str, position: Position, last_row_hash: str | None) -> bool:
+        if self.fingerprint != fingerprint:
+            return False
+        return last_row_hash is None or self.last_row_hash(position) == last_row_hash
+
+    def is_known_by(self, fingerprint: str, position: Position, last_row_hash: str | None) -> bool:
+        """Are these the rows that a checkpoint hashed, as they are read now or as older runs read them?"""
+        if self._matches(fingerprint, position, last_row_hash):
+            return True
+        try:
+            source = LOADED[self.source]() if _is_loaded(self.source) else self.source
+            released = Feed(source, pairs=self.holds_pairs, seed=self._seed, released=True)
+            return released._matches(fingerprint, position, last_row_hash)
+        except DataError:  # older versions could not read them
+            return False
 
     def settle(self, position: Position) -> Position:
         """`position`, or the start of the next epoch if a stream ends there."""
@@ -208,7 +258,7 @@ class Feed:
         before = self._rows.read(Position(position.epoch, position.rows - 1), 1) if position.rows else []
         return _digest(row for _, row in before)
 
-# %% ../../nbs/data/feed.ipynb #590e20e2
+# %% ../../nbs/data/feed.ipynb #23d3c11f
 MAX_ROWS_AT_ONCE = 100_000
 
 
@@ -225,12 +275,18 @@ def all_rows(source: object, *, pairs: bool = False) -> list[tuple[int, Row]]:
     return rows
 
 
+def _is_message(item: object) -> bool:
+    if not isinstance(item, Mapping) or "prompt" in item:
+        return False
+    return "role" in item or item.keys() >= {"from", "value"}
+
+
 def _is_one_prompt(value: object) -> bool:
     """Is this a single string, row or chat?"""
     if isinstance(value, Mapping):
-        return isinstance(value.get("prompt"), str)
+        return any(_is_one_prompt(value.get(name)) for name in ("prompt", "messages", "conversations", "instruction"))
     if isinstance(value, list) and value:
-        return all(isinstance(item, Mapping) and "role" in item and "prompt" not in item for item in value)
+        return all(_is_message(item) for item in value)
     return isinstance(value, str)
 
 

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['MAX_DOCUMENT_SIZE', 'LocatedRows', 'READERS', 'rows_of_columns', 'read_rows']
 
-# %% ../../nbs/data/files.ipynb #bea76ba8
+# %% ../../nbs/data/files.ipynb #1a9a1f22
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 from ._arrays import TOO_DEEP, ArrayReader, invalid_json
-from ._delimited import plain_name, read_table
+from ._delimited import read_table
 from ._lines import File
-from ._rows import MAX_ROW_SIZE, plain_row, too_large
+from ._rows import MAX_ROW_SIZE, plain_name, plain_row, too_large
 from ..errors import DataError
 
 # %% ../../nbs/data/files.ipynb #2df0f5f1
@@ -95,15 +95,15 @@ class _ValueReader:
     def _where(self) -> str:
         return f"{self._name}, line {self.line}"
 
-# %% ../../nbs/data/files.ipynb #142ea988
-_CHAT = re.compile(r'\[\s*\{\s*"(role|content)"\s*:')
+# %% ../../nbs/data/files.ipynb #41c04b08
+_CHAT = re.compile(r'\[\s*\{\s*"(role|content|from)"\s*:')
 
 
-def _has_column(names: Iterable[str], wanted: Collection[str]) -> bool:
+def _has_column(names: Iterable[str], wanted: Sequence[str]) -> bool:
     return any(plain_name(name) in wanted for name in names)
 
 
-def _is_chat(text: str, offset: int, wanted: Collection[str]) -> bool:
+def _is_chat(text: str, offset: int, wanted: Sequence[str]) -> bool:
     """Does the array at `offset` begin with a message, and not with a row?"""
     if not _CHAT.match(text, offset):
         return False
@@ -113,7 +113,7 @@ def _is_chat(text: str, offset: int, wanted: Collection[str]) -> bool:
         return False
     return not _has_column(first, wanted)
 
-# %% ../../nbs/data/files.ipynb #8783ab9a
+# %% ../../nbs/data/files.ipynb #9810381e
 MAX_DOCUMENT_SIZE = 100_000_000
 
 
@@ -125,7 +125,7 @@ def rows_of_columns(columns: dict[str, Any], name: str) -> list[dict[str, Any]]:
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
-def _rows_by_column(whole: dict[str, Any], wanted: Collection[str], name: str) -> list[object]:
+def _rows_by_column(whole: dict[str, Any], wanted: Sequence[str], name: str) -> list[object]:
     """The rows of an object whose keys are the columns. It may be a single row."""
     cells = next(value for key, value in whole.items() if plain_name(key) in wanted)
     if all(isinstance(column, dict) for column in whole.values()) and "role" not in cells:
@@ -136,14 +136,14 @@ def _rows_by_column(whole: dict[str, Any], wanted: Collection[str], name: str) -
     return [whole]
 
 
-def _unwrapped(whole: dict[str, Any], wanted: Collection[str], name: str) -> list[object]:
+def _unwrapped(whole: dict[str, Any], wanted: Sequence[str], name: str) -> list[object]:
     """The rows of a file that is one object."""
 
     def is_row(value: object) -> bool:
         return isinstance(value, dict) and _has_column(value, wanted)
 
-    if _has_column(whole, wanted):
-        return _rows_by_column(whole, wanted, name)
+    if _has_column(whole, wanted[:1]):
+        return _rows_by_column(whole, wanted[:1], name)
     lists = {key: value for key, value in whole.items() if isinstance(value, list)}
     if {"columns", "data"} <= lists.keys() and all(isinstance(values, list) for values in whole["data"]):
         columns = [str(column) for column in whole["columns"]]  # pandas' "split"
@@ -157,13 +157,15 @@ def _unwrapped(whole: dict[str, Any], wanted: Collection[str], name: str) -> lis
         tables = [key for key, rows in lists.items() if any(map(is_row, rows))]
     if len(tables) > 1:
         raise DataError(f"{name} holds several lists of rows: {tables}. Save each in a file of its own.")
-    return lists[tables[0]] if tables else [whole]
+    if tables:
+        return lists[tables[0]]
+    return _rows_by_column(whole, wanted, name) if _has_column(whole, wanted) else [whole]
 
-# %% ../../nbs/data/files.ipynb #d842abf9
+# %% ../../nbs/data/files.ipynb #11466434
 LocatedRows = Iterable[tuple[int | str, object]]
 
 
-def _json_rows(file: File, wanted: Collection[str]) -> LocatedRows:
+def _json_rows(file: File, wanted: Sequence[str]) -> LocatedRows:
     """The rows of a JSON file, in whichever layout."""
     reader = _ValueReader(file.name, file.chunks())
     if reader.peek() == "[" and not _is_chat(reader.text, reader.offset, wanted):
@@ -179,8 +181,8 @@ def _json_rows(file: File, wanted: Collection[str]) -> LocatedRows:
     while reader.peek():
         yield reader.line, reader.value()
 
-# %% ../../nbs/data/files.ipynb #99114437
-def _text_rows(file: File, wanted: Collection[str]) -> LocatedRows:
+# %% ../../nbs/data/files.ipynb #32d44751
+def _text_rows(file: File, wanted: Sequence[str]) -> LocatedRows:
     """One prompt a line, or a table if the first line is a header with tabs."""
     for number, line in enumerate(file.lines(), 1):
         if number == 1 and "\t" in line and _has_column(line.split("\t"), wanted) and file.path.is_file():
@@ -200,8 +202,11 @@ READERS = {
 }
 
 
-def read_rows(file: File, wanted: Collection[str]) -> LocatedRows:
-    """The rows of a text file, each with its location. `wanted` holds names, in lower case, of which a row has one."""
+def read_rows(file: File, wanted: Sequence[str]) -> LocatedRows:
+    """The rows of a text file, each with its location.
+
+    `wanted` holds names, in lower case, of which a row has one. The first is the usual one.
+    """
     if file.suffix not in READERS:
         raise DataError(
             f"Cannot tell the format of {file.name} from its name. Save it as one of {', '.join(READERS)} "

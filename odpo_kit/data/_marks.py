@@ -14,7 +14,7 @@ from ._templates import THOUGHT, ChatTemplate, Message
 from ..errors import DataError
 from ..records._text import Messages
 
-# %% ../../nbs/data/marks.ipynb #a068878a
+# %% ../../nbs/data/marks.ipynb #21815ed9
 class Mark(NamedTuple):
     """One end of a part of a message."""
 
@@ -42,7 +42,7 @@ def _wrapped_unless_blank(text: str, index: int, part: str) -> str:
 def _marked(message: Message, index: int) -> Message:
     if message["role"] != "assistant":
         return message | {"content": _wrapped(message["content"], index, "text")}
-    marked = message | {"content": _wrapped_unless_blank(message["content"], index, "text")}
+    marked: Message = message | {"content": _wrapped_unless_blank(message["content"], index, "text")}
     if found := THOUGHT.match(message["content"]):
         thought = _wrapped_unless_blank(found[2], index, "thought")
         text = _wrapped_unless_blank(found[3], index, "text")

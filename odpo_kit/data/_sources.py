@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pick_split', 'pick_rows', 'one_split', 'open_source']
 
-# %% ../../nbs/data/sources.ipynb #c9ca9cd9
+# %% ../../nbs/data/sources.ipynb #24ad9b4a
 import os
 import re
 from collections.abc import Collection
@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from ._files import READERS
+from ._hub import hub_splits
 from ._lines import File
 from ._tables import check_sizes, from_arrow
 from ..errors import DataError, OdpoError, _suggest
@@ -70,7 +71,7 @@ def _read_parquet(file: File) -> Any:
     except (pa.ArrowException, OSError, ValueError) as error:
         raise DataError(f"Cannot read {file.name} as Parquet: {error} Check that the file is whole.") from error
 
-# %% ../../nbs/data/sources.ipynb #962139cb
+# %% ../../nbs/data/sources.ipynb #cbf7ebe3
 def _open_repository(source: str, name: str | None, split: str | None) -> Any:
     """A split of a Hub dataset or a folder: its text files if we read them all, or else a `Dataset`."""
     builder = datasets.load_dataset_builder(source, name)
@@ -86,8 +87,11 @@ def _open_repository(source: str, name: str | None, split: str | None) -> Any:
     return splits[pick_split(split, splits, source)]
 
 
-def _open_folder_or_hub(source: str, name: str | None, split: str | None) -> Any:
+def _open_folder_or_hub(source: str, name: str | None, split: str | None, as_files: bool = True) -> Any:
     try:
+        if not as_files:
+            splits = hub_splits(source, name)
+            return splits[pick_split(split, splits, source)]
         if not any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
             return _open_repository(source, name, split)
         saved = datasets.load_from_disk(source)
@@ -106,8 +110,8 @@ def one_split(loaded: Any, name: str | None, split: str | None, source: str) -> 
     splits = loaded if isinstance(loaded, datasets.DatasetDict | datasets.IterableDatasetDict) else {"train": loaded}
     return splits[pick_split(split, splits, source)]
 
-# %% ../../nbs/data/sources.ipynb #192dee89
-def open_source(source: str | os.PathLike[str], name: str | None, split: str | None) -> Any:
+# %% ../../nbs/data/sources.ipynb #02701d61
+def open_source(source: str | os.PathLike[str], name: str | None, split: str | None, as_files: bool = False) -> Any:
     """A `Dataset`, or the list of text files that hold the split's rows."""
     given = os.fspath(source)
     file = File(Path(os.path.expanduser(given)), given)
@@ -118,7 +122,7 @@ def open_source(source: str | os.PathLike[str], name: str | None, split: str | N
         return _read_parquet(file) if file.suffix in (".parquet", ".pq") else [file]
     is_file_name = file.suffix in (*READERS, ".parquet", ".pq", ".xlsx")
     if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not is_file_name:
-        return _open_folder_or_hub(source, name, split)
+        return _open_folder_or_hub(source, name, split, as_files)
     hint = _suggest(file.path.name, os.listdir(file.path.parent)) if os.path.isdir(file.path.parent) else ""
     hint = hint if hint.startswith("Did") else "Give a path or a Hub id; a single prompt goes in a list."
     raise DataError(f"There is no file or folder {given[:200]!r}. {hint}")

@@ -46,7 +46,7 @@ def _with_arguments(call: Message, as_string: bool) -> Message:
             arguments = json.loads(arguments)
     return call | {"function": call["function"] | {"arguments": arguments}}
 
-# %% ../../nbs/data/templates.ipynb #3509fd3b
+# %% ../../nbs/data/templates.ipynb #cd868d42
 @dataclass(frozen=True)
 class ChatTemplate:
     """A tokenizer's chat template and the keywords that it is given. Knows which forms of a message it reads."""
@@ -77,6 +77,8 @@ class ChatTemplate:
                 message = message | {"thinking": message["reasoning_content"]}  # gpt-oss's name for it
             if self._needs_parts:
                 message = message | {"content": [{"type": "text", "text": message["content"]}]}
+            elif message.get("tool_calls") and not message["content"] and self._needs_none_beside_calls:
+                message = message | {"content": None}
             messages.append(message)
         return self._apply(messages, **mode)
 
@@ -106,6 +108,15 @@ class ChatTemplate:
         return False
 
     @cached_property
+    def _needs_none_beside_calls(self) -> bool:
+        def shows_call(content: str | None) -> bool:
+            with suppress(DataError):
+                return "probe_name" in self._apply([_QUESTION, tool_call("probe_name", "{}") | {"content": content}])
+            return False
+
+        return shows_call(None) and not shows_call("")
+
+    @cached_property
     def _needs_string_arguments(self) -> bool:
         arguments = {"probe_key": "probe_value"}
         text = self._probe(tool_call("probe", arguments))
@@ -125,33 +136,34 @@ class ChatTemplate:
         text = self._probe({"role": "assistant", "content": "<think>probe_thought</think>answer"})
         return "".join(text.split()) == "".join(self._from_field.split())
 
-    def _with_thought(self, message: Message) -> Message:
-        """An assistant's message, with its thought where the template looks for one."""
-        rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-        thought = message.get("reasoning_content")
-        if thought:
-            if "probe_thought" in self._from_field or not self.knows_think_tags:
-                return message
-            return rest | {"content": f"<think>\n{thought.strip()}\n</think>\n\n{message['content']}"}
-        found = THOUGHT.match(message["content"])
-        if not found or not (found[1] or self.knows_think_tags):
-            return rest
-        if "probe_thought" in self._from_field and not self._reads_tags_as_field:
-            moved = {"reasoning_content": found[2].strip()} if found[2].strip() else {}
-            return rest | moved | {"content": found[3].lstrip()}
-        if "<think>" not in message["content"]:  # as it was sampled, after a prompt that opened the thought
-            return rest | {"content": f"<think>\n{message['content']}"}
-        return rest
-
     def adapted(self, chat: Messages) -> Messages:
         """`chat`, with its calls and thoughts in the forms that the template reads."""
         messages = []
         for given in chat:
-            message = given | {"content": given.get("content") or ""}
+            message: Message = given | {"content": given.get("content") or ""}
             if message["role"] == "assistant":
-                message = self._with_thought(message)
+                message = _with_thought(self, message)
             if message.get("tool_calls"):
                 as_string = self._needs_string_arguments
                 message["tool_calls"] = [_with_arguments(call, as_string) for call in message["tool_calls"]]
             messages.append(message)
         return messages
+
+# %% ../../nbs/data/templates.ipynb #d70dcf67
+def _with_thought(template: ChatTemplate, message: Message) -> Message:
+    """An assistant's message, with its thought where the template looks for one."""
+    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+    thought = message.get("reasoning_content")
+    if thought:
+        if "probe_thought" in template._from_field or not template.knows_think_tags:
+            return message
+        return rest | {"content": f"<think>\n{thought.strip()}\n</think>\n\n{message['content']}"}
+    found = THOUGHT.match(message["content"])
+    if not found or not (found[1] or template.knows_think_tags):
+        return rest
+    if "probe_thought" in template._from_field and not template._reads_tags_as_field:
+        moved = {"reasoning_content": found[2].strip()} if found[2].strip() else {}
+        return rest | moved | {"content": found[3].lstrip()}
+    if "<think>" not in message["content"]:  # as it was sampled, after a prompt that opened the thought
+        return rest | {"content": f"<think>\n{message['content']}"}
+    return rest

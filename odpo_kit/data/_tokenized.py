@@ -13,7 +13,7 @@ from numbers import Integral
 from ._rows import Row, is_missing
 from ..errors import DataError
 
-# %% ../../nbs/data/tokenized.ipynb #88887f3c
+# %% ../../nbs/data/tokenized.ipynb #2c6fc770
 ID_NAMES = [
     f"{part}_{kind}"
     for part in ("prompt", "chosen", "rejected")
@@ -31,7 +31,8 @@ class Answer:
 
     def cut(self, length: int) -> "Answer":
         """Its first `length` tokens."""
-        return Answer(self.ids[:length], None if self.mask is None else self.mask[:length])
+        mask = (self.mask or [])[:length]
+        return Answer(self.ids[:length], None if all(mask) else mask)
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['shared_length', 'Turn', 'find_turns']
 
-# %% ../../nbs/data/turns.ipynb #02f5ef75
-import os
+# %% ../../nbs/data/turns.ipynb #87554359
 from collections import defaultdict
 from typing import NamedTuple
 
 from ._encoding import TextEncoder
 from ._marks import Located, locate, refusal
+from ._splitting import shared_start
 from ._templates import ChatTemplate
 from ..errors import DataError
 from ..records._text import Messages
 
-# %% ../../nbs/data/turns.ipynb #44411aa7
+# %% ../../nbs/data/turns.ipynb #1afc65ac
 def shared_length(first: str, second: str) -> int:
     """How many characters both begin with."""
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071  (characters are what is meant)
+    return len(shared_start(first, second))
 
 
 class _Headers:
@@ -30,21 +30,24 @@ class _Headers:
         self._chat = chat
         self._first = first
         self._whole = whole
-        self._seen: dict[str, str] = {}  # without these, a long chat would be rendered again for every turn
+        # Each with the part of it that the chat had there. Without these, a long chat is rendered again for every turn.
+        self._seen: dict[str, tuple[str, str]] = {}
 
     def begin(self, index: int, previous_end: int | None) -> int:
         """Where turn `index` begins. `previous_end` is the last mark of the message before it."""
         role = self._chat[index - 1]["role"]
         text = self._whole.text
-        if previous_end is not None and role in self._seen and text.startswith(self._seen[role], previous_end):
-            return previous_end + len(self._seen[role])
+        if previous_end is not None and role in self._seen:
+            header, agreed = self._seen[role]
+            if text.startswith(agreed, previous_end):
+                return previous_end + shared_length(header, text[previous_end : previous_end + len(header)])
         before = locate(self._template, self._chat[:index], self._first, add_generation_prompt=True)
         last = max(before.places.keys() & self._whole.places.keys(), key=before.places.__getitem__, default=None)
         header = before.text[before.places[last] :] if last else before.text
         start = self._whole.places[last] if last else 0
         length = shared_length(header, text[start : start + len(header)])
         if role != "assistant":
-            self._seen[role] = header[:length]
+            self._seen[role] = (header, header[:length])
         return start + length
 
 # %% ../../nbs/data/turns.ipynb #259f8f31

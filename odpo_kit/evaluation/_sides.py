@@ -6,17 +6,18 @@
 __all__ = ['Sides']
 
 # %% ../../nbs/evaluation/sides.ipynb #2e65be2c
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import torch
 
 from ..data._encoding import pieces
+from ..errors import JudgeError
 from ._win_rate import Duel, judge_duels
-from ..judging._asking import ask_reward
+from ..judging._asking import ask_reward, is_missing_column
 from ..judging._interface import Judge, is_pairwise
-from ..judging._rewards import MissingColumn, Score
+from ..judging._rewards import Score, TrainerState
 from ..models._loading import Model
 from ..models._logps import all_logps, exact_kl
 from ..records._groups import Batch, Completion, Prompt, flattened
@@ -35,6 +36,7 @@ class Sides:
     reference: Model
     ours: Batch
     theirs: Batch
+    state: TrainerState | None = None  # for a reward that takes it
 
     def _duels(self) -> list[Duel]:
         both = zip(flattened(self.theirs.groups), flattened(self.ours.groups), strict=True)
@@ -52,22 +54,25 @@ class Sides:
             tokens.append(Tokens(completion.ids, texts, logps.tolist(), ref_logps.tolist()))
         return tokens
 
-    def _scores(self, judge: Judge | None, duels: Sequence[Duel]) -> list[Score]:
+    def _scores(self, judge: Judge | None, duels: Sequence[Duel], dataset_columns: Collection[str]) -> list[Score]:
         unscored: list[Score] = [None] * (2 * len(duels))
         if not duels or judge is None or is_pairwise(judge):
             return unscored
+        prompts = [duel[0] for duel in duels]
         try:
-            totals, _ = ask_reward(judge, [duel[0] for duel in duels], [duel[1:] for duel in duels])
-        except MissingColumn:
-            return unscored
+            totals, _ = ask_reward(judge, prompts, [duel[1:] for duel in duels], self.state)
+        except JudgeError as error:
+            if is_missing_column(error, prompts, dataset_columns):
+                return unscored
+            raise
         return totals
 
-    def comparison(self, judge: Judge | None) -> Comparison:
+    def comparison(self, judge: Judge | None, dataset_columns: Collection[str] = ()) -> Comparison:
         """The completions side by side, to read."""
         duels = self._duels()
         rows = [(prompt, completion) for prompt, *both in duels for completion in both]
         tokens = self.generator.processes.map(self._tokens, rows)
-        scores = self.generator.processes.map(lambda share: self._scores(judge, share), duels)
+        scores = self.generator.processes.map(lambda share: self._scores(judge, share, dataset_columns), duels)
         texts = [completion.text for _, completion in rows]
         answers = [Answer(*answer) for answer in zip(texts, tokens, scores, strict=True)]
         return Comparison([prompt for prompt, _, _ in duels], answers[1::2], answers[::2])
@@ -80,7 +85,7 @@ class Sides:
     def evaluation(self, judge: Judge) -> Evaluation:
         """The judge's count of the duels, with the KL and the lengths."""
         duels = self._duels()
-        judged = judge_duels(judge, duels, self.generator.processes)
+        judged = judge_duels(judge, duels, self.generator.processes, state=self.state)
         kl = self.generator.processes.map(self._kl, duels)
         metrics = judged.metrics | {
             "eval_kl": fmean(kl),

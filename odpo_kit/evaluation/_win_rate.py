@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Duel', 'judge_duels', 'win_rate']
 
-# %% ../../nbs/evaluation/win_rate.ipynb #f7c61eb3
+# %% ../../nbs/evaluation/win_rate.ipynb #450c7986
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -18,12 +18,13 @@ from ._statistics import LEAST_EACH_SIDE, interval, length_controlled
 from ..judging._asking import ask_pairwise, ask_reward
 from ..judging._interface import Judge, check_judge, is_pairwise
 from ..judging._pairwise import ModelJudge
+from ..judging._rewards import TrainerState
 from ..models._processes import Processes
 from ..records._groups import Completion, Prompt
 from ..records._results import Evaluation
 from ..records._views import with_columns
 
-# %% ../../nbs/evaluation/win_rate.ipynb #857458c7
+# %% ../../nbs/evaluation/win_rate.ipynb #0cb38052
 Duel = tuple[Prompt, Completion, Completion]  # the reference's completion, then the policy's
 
 
@@ -35,9 +36,9 @@ def _outcome(advantage: float | None) -> dict[str, float | None]:
     return {"winner_index": win, "win": win}
 
 
-def _reward_verdicts(judge: Judge, duels: Sequence[Duel]) -> list[dict[str, Any]]:
+def _reward_verdicts(judge: Judge, duels: Sequence[Duel], state: TrainerState | None = None) -> list[dict[str, Any]]:
     prompts = [prompt for prompt, _, _ in duels]
-    scores, _ = ask_reward(judge, prompts, [(reference, policy) for _, reference, policy in duels])
+    scores, _ = ask_reward(judge, prompts, [(reference, policy) for _, reference, policy in duels], state)
     verdicts = []
     for reference, policy in zip(scores[::2], scores[1::2], strict=True):
         advantage = None if reference is None or policy is None else policy - reference
@@ -96,9 +97,14 @@ def _figures(table: pd.DataFrame) -> tuple[dict[str, float], list[str]]:
     metrics["eval_failed"] = len(table) - len(judged)
     return metrics, notes
 
-# %% ../../nbs/evaluation/win_rate.ipynb #a4088a1b
+# %% ../../nbs/evaluation/win_rate.ipynb #a0d8b8cc
 def judge_duels(
-    judge: Judge, duels: Sequence[Duel], processes: Processes, soft: bool | None = None, shuffle_order: bool = True
+    judge: Judge,
+    duels: Sequence[Duel],
+    processes: Processes,
+    soft: bool | None = None,
+    shuffle_order: bool = True,
+    state: TrainerState | None = None,
 ) -> Evaluation:
     """The judge's verdict on each duel, and the figures that follow."""
     # If a judge ignored return_scores, its indices would pass for probabilities. So only our own are asked unbidden.
@@ -109,7 +115,7 @@ def judge_duels(
             return []
         if is_pairwise(judge):
             return _pairwise_verdicts(judge, share, wants_probabilities, shuffle_order)
-        return _reward_verdicts(judge, share)
+        return _reward_verdicts(judge, share, state)
 
     rows = []
     rows_with_columns = []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainerSampler', 'TrainerLog', 'TrainerRun']
 
-# %% ../../nbs/hooks/trainer_run.ipynb #2eba70db
+# %% ../../nbs/hooks/trainer_run.ipynb #fbff8528
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,8 +15,8 @@ import pandas as pd
 import torch
 
 from ..config import _EVALUATION, Config, _changed
-from ..data._encoding import encode_prompts
 from ..data._feed import typed_rows
+from ..data._prompts import lone_prompts
 from ..data._rows import Row
 from ..errors import _warn
 from ._trackers import send_to_comet, wandb_table
@@ -28,7 +28,7 @@ from ..models._processes import Processes
 from ..records._samples import Samples
 from ..sampling._generator import CompletionGenerator, evaluation_seed_keys, text_encoder_of
 
-# %% ../../nbs/hooks/trainer_run.ipynb #4f907382
+# %% ../../nbs/hooks/trainer_run.ipynb #421c087c
 _CACHED_CALLS = 32
 
 
@@ -47,9 +47,7 @@ class TrainerSampler:
         encoder = text_encoder_of(policy, load_tokenizer(policy, self._tokenizer))
         defaults = Config(num_generations=1, seed=self._args.seed, max_length=10**8)  # only the context limits it
         config = _changed(defaults, options, _EVALUATION)
-        prompts, notice = encode_prompts(encoder, rows, evaluation_seed_keys(len(rows)), config)
-        if notice:
-            _warn(notice)
+        prompts = lone_prompts(encoder, rows, evaluation_seed_keys(len(rows)), config)
         generator = CompletionGenerator(encoder, Compute(self._dtype()), Processes.join(device_of(policy)))
         return Samples(generator.samples(unpatched(model), prompts, config))
 

@@ -79,7 +79,7 @@ def _agreement(judge: Judge, cards: Sequence[Card]) -> Evaluation:
         return Evaluation({**counts}, table, ["No agreement: every verdict failed."])
     return Evaluation({"agreement": float(agrees.mean()), **counts}, table, [])
 
-# %% ../../nbs/judging/human.ipynb #222d28f0
+# %% ../../nbs/judging/human.ipynb #6777cbd0
 class HumanJudge(PairwiseJudge):
     """Your own verdicts, given in the dashboard or in `widgets.labelling`.
 
@@ -174,9 +174,8 @@ class HumanJudge(PairwiseJudge):
             raise JudgeError("agreement takes a judge that answers at once. To compare people, join their to_frame().")
         return _agreement(judge, _with_winner(self._queue.labelled()))
 
-    def _remember_chats(self, prompts: Sequence[Prompt]) -> None:
+    def _remember_chats(self, contents: Sequence[str | Messages]) -> None:
         """Note the chats behind the texts about to be judged, so that they are exported as chats."""
-        contents = [prompt.content for prompt in prompts]
         self._chats = {as_text(content): content for content in contents if not isinstance(content, str)}
 
 # %% ../../nbs/judging/human.ipynb #0f547a52

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'is_pairwise', 'check_judge', 'parts_of', 'place_judge', 'Waiting', 'PersonJudge', 'needs_person']
 
-# %% ../../nbs/judging/interface.ipynb #a69ea971
+# %% ../../nbs/judging/interface.ipynb #bd3777c8
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeGuard
 
@@ -15,7 +15,7 @@ from ..errors import JudgeError, StateError
 from ._pairwise import PairwiseJudge
 from ._reward_model import RewardModel
 from ._rewards import Reward, Rewards
-from ..records._groups import Prompt
+from ..records._text import Messages
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -56,7 +56,7 @@ def place_judge(judge: Judge | None, device: torch.device) -> None:
         if isinstance(part, RewardModel):
             part._place(device)
 
-# %% ../../nbs/judging/interface.ipynb #e454c814
+# %% ../../nbs/judging/interface.ipynb #e2ab0171
 class Waiting(StateError):
     """Raised by a judge whose verdicts are not in yet. Asking again later is the cure."""
 
@@ -66,7 +66,7 @@ class PersonJudge(PairwiseJudge, Protocol):
 
     _needs_person: bool
 
-    def _remember_chats(self, prompts: Sequence[Prompt]) -> None:
+    def _remember_chats(self, contents: Sequence[str | Messages]) -> None:
         """Note the chats behind the texts that are about to be judged."""
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OpenAIJudge']
 
-# %% ../../nbs/judging/openai.ipynb #08a887de
+# %% ../../nbs/judging/openai.ipynb #41e9738b
 import copy
 import json
 import os
@@ -16,47 +16,54 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from ..errors import ConfigError, JudgeError, _require, _warn
 from ._pairwise import TEMPLATE, Answers, Case, ModelJudge, Question
-from ._replies import read_reply
+from odpo_kit.judging._refusals import (
+    MINUTE,
+    OUT_OF_ROOM,
+    TIMED_OUT,
+    UNREACHABLE,
+    Failure,
+    Reply,
+    adapted,
+    is_rate_limit,
+    outcome_of,
+    rate_limit_delay,
+    retry_after,
+    retry_delay,
+)
 
-# %% ../../nbs/judging/openai.ipynb #f1c76116
-_TIMED_OUT = 408
-_UNREACHABLE = 0
+# %% ../../nbs/judging/openai.ipynb #71def74c
+_Send = Callable[[str, Mapping[str, Any]], Reply]  # takes the question, and the request's other fields
 
 
-@dataclass(frozen=True)
-class _Reply:
-    """What came of one request, with nothing in it that holds the key."""
-
-    status: int  # HTTP's, or one of the two above
-    text: str = ""
-    retry_after: float | None = None  # the seconds that the server asks for before a retry
-
-
-_Send = Callable[[str, Mapping[str, Any]], _Reply]  # takes the question, and the request's other fields
+def _struck(text: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", "[key]", text)
+    return text
 
 
 def _sender(model: str, url: str, key: str, timeout: float) -> _Send:
     openai = _require("openai", "openai")
-    client = openai.OpenAI(api_key=key, base_url=url, timeout=timeout, max_retries=0)
+    parts = urlsplit(url)
+    query = dict(parse_qsl(parts.query))
+    secrets = [key, *(value for name, value in query.items() if "version" not in name)]
+    base_url = f"{parts.scheme}://{parts.netloc}{parts.path.removesuffix('/chat/completions')}"
+    client = openai.OpenAI(api_key=key, base_url=base_url, default_query=query, timeout=timeout, max_retries=0)
     create = client.chat.completions.with_raw_response.create
 
-    def send(question: str, fields: Mapping[str, Any]) -> _Reply:
+    def send(question: str, fields: Mapping[str, Any]) -> Reply:
         try:
             response = create(model=model, messages=[{"role": "user", "content": question}], extra_body=fields)
-            return _Reply(200, response.text)
+            return Reply(200, response.text)
         except openai.APITimeoutError:
-            return _Reply(_TIMED_OUT)
+            return Reply(TIMED_OUT)
         except openai.APIConnectionError:
-            return _Reply(_UNREACHABLE)
+            return Reply(UNREACHABLE)
         except openai.APIStatusError as error:
-            header = error.response.headers.get("retry-after", "")
-            retry_after = float(header) if re.fullmatch(r"\d+(\.\d+)?", header) else None
-            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(key)}(?![A-Za-z0-9])", "[key]", error.response.text)
-            return _Reply(error.status_code, text, retry_after)
+            return Reply(error.status_code, _struck(error.response.text, secrets), retry_after(error.response.headers))
 
     return send
 
@@ -101,131 +108,124 @@ def _request_fields(request: Mapping[str, Any] | None) -> dict[str, Any]:
         fields["top_logprobs"] = None
     return {name: value for name, value in fields.items() if value is not None}
 
-# %% ../../nbs/judging/openai.ipynb #7b22282b
-def _too_long(reply: _Reply) -> bool:
-    return reply.status == 413 or bool(re.search(r"context.(length|size|window)|too long|max_model_len", reply.text))
+# %% ../../nbs/judging/openai.ipynb #a243a9fa
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+_LARGER_LIMITS = (1024, 4096, 16384)
 
 
-def _adapted(fields: Mapping[str, Any], reply: _Reply) -> dict[str, Any]:
-    """`fields` without whatever the reply refuses."""
-    kept = dict(fields)
-    if reply.status not in (400, 403, 422, 501) or _too_long(reply):
-        return kept
-    if "max_completion_tokens" in reply.text and "max_tokens" in kept:
-        kept["max_completion_tokens"] = kept.pop("max_tokens")
-    if "logprobs" in reply.text.lower():
-        kept.pop("logprobs", None)
-        kept.pop("top_logprobs", None)
-    if "temperature" in reply.text.lower():
-        kept.pop("temperature", None)
-    return kept
+def _larger_limits(fields: Mapping[str, Any], in_use: int | None) -> list[int]:
+    """The limits that are left to try, above the one `in_use` or else the one in `fields`."""
+    limit = in_use or fields.get("max_completion_tokens") or fields.get("max_tokens")
+    return [larger for larger in _LARGER_LIMITS if isinstance(limit, int) and larger > limit]
 
-# %% ../../nbs/judging/openai.ipynb #f4222b98
+
+def _with_limit(fields: Mapping[str, Any], limit: int | None) -> dict[str, Any]:
+    return {name: limit if limit and name in _LIMIT_FIELDS else value for name, value in fields.items()}
+
+# %% ../../nbs/judging/openai.ipynb #ebdb651a
+def _wait(stop: threading.Event, seconds: float) -> bool:
+    """Wait that long, or until `stop`. Whether it was stopped."""
+    return stop.wait(seconds)
+
+
 @dataclass(frozen=True)
-class _Failure:
-    """Why a question got no verdict, and whether another try could help."""
+class _Call:
+    """What the questions of one call share."""
 
-    cause: str
-    retry: bool = True
+    options: Sequence[str]
+    who: str
+    stop: threading.Event
 
-
-def _verdict_in(body: str, options: Sequence[str]) -> float | _Failure:
-    try:
-        choice = json.loads(body)["choices"][0]
-        probability = read_reply(choice, options)
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-        return _Failure("the reply was not a chat completion; check base_url")
-    if probability is not None:
-        return probability
-    if choice.get("finish_reason") == "length":
-        return _Failure("the reply held no verdict; for a model that thinks first, pass request={'max_tokens': 2000}")
-    return _Failure("the reply held no verdict")
-
-
-def _outcome(reply: _Reply, options: Sequence[str], who: str) -> float | _Failure:
-    """The probability of the first option, or why there is none. A lasting fault raises, and names `who`."""
-    if reply.status == 200:
-        return _verdict_in(reply.text, options)
-    if reply.status == _TIMED_OUT:
-        return _Failure("no answer came in time")
-    if reply.status == _UNREACHABLE:
-        return _Failure("the server could not be reached")
-    if (reply.status in (409, 429) or reply.status >= 500) and "insufficient_quota" not in reply.text:
-        return _Failure(f"the server answered {reply.status}")
-    if _too_long(reply) or re.search("content_(filter|policy)", reply.text):
-        return _Failure("the server refused the texts, as too long or by its content filter", retry=False)
-    if reply.status == 401:  # its words are left out, as they often quote part of the key
-        raise JudgeError(f"{who} was refused its key (401). Set OPENAI_API_KEY or pass api_key=.")
-    raise JudgeError(
-        f"{who} was refused ({reply.status}): {reply.text[:300]} Check the model's name, base_url and your access."
-    )
-
-# %% ../../nbs/judging/openai.ipynb #c7d6550d
-_LONGEST_WAIT = 30.0
-
-
-def _retry_delay(reply: _Reply, attempt: int) -> float:
-    """The seconds to wait after this reply, where the first attempt is 0."""
-    if reply.retry_after is not None:
-        return min(reply.retry_after, _LONGEST_WAIT)
-    if reply.status == 200:  # the server is well, and only the words were unclear
-        return 0.0
-    return min(0.5 * 2.0 ** min(attempt, 6), _LONGEST_WAIT)
-
-# %% ../../nbs/judging/openai.ipynb #fa25db2d
+# %% ../../nbs/judging/openai.ipynb #5b34edc7
 @dataclass(repr=False)
 class _Endpoint:
-    """Owns the requests to one server, and what they have shown: which fields it takes, and that it is there."""
+    """Owns the requests to one server, and what they have shown: what it takes and needs, and that it is there."""
 
     send: _Send
     fields: dict[str, Any]  # replaced, never changed in place, since threads share it
     concurrency: int
     max_retries: int
     reached: bool = False
+    answered: int = 0  # grows whenever a request gets through
+    raised_limit: int | None = None  # the output limit that the model has turned out to need
 
-    def ask_all(self, questions: Sequence[str], options: Sequence[str], who: str) -> list[float | _Failure]:
+    def ask_all(self, questions: Sequence[str], options: Sequence[str], who: str) -> list[float | Failure]:
         """The outcome of each question, in order."""
-        stop = threading.Event()
+        call = _Call(options, who, threading.Event())
 
-        def ask(question: str) -> float | _Failure:
+        def ask(question: str) -> float | Failure:
             try:
-                return self._ask(question, options, who, stop)
+                return self._ask_with_room(question, call)
             except BaseException:
-                stop.set()
+                call.stop.set()
                 raise
 
         pool = ThreadPoolExecutor(self.concurrency, "odpo-judge")
         try:
             return list(pool.map(ask, questions))
         finally:
-            stop.set()
+            call.stop.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _ask(self, question: str, options: Sequence[str], who: str, stop: threading.Event) -> float | _Failure:
-        outcome: float | _Failure = _Failure("it was stopped")
-        delay = 0.0
-        for attempt in range(self.max_retries + 1):
-            if stop.wait(delay):
-                return outcome
-            reply = self._request(question)
-            outcome = _outcome(reply, options, who)
-            if not isinstance(outcome, _Failure) or not outcome.retry:
-                return outcome
-            delay = _retry_delay(reply, attempt)
-        if not self.reached:
-            raise JudgeError(f"{who} cannot reach its server. Check base_url, and that the server is running.")
+    def _ask_with_room(self, question: str, call: _Call) -> float | Failure:
+        in_use = self.raised_limit
+        outcome = self._ask(question, in_use, call)
+        for limit in _larger_limits(self.fields, in_use):
+            if outcome != OUT_OF_ROOM:
+                break
+            outcome = self._ask(question, limit, call)
+            if not isinstance(outcome, Failure):
+                self.raised_limit = max(limit, self.raised_limit or 0)
         return outcome
 
-    def _request(self, question: str) -> _Reply:
+    def _ask(self, question: str, limit: int | None, call: _Call) -> float | Failure:
+        delay = 0.0
+        for attempt in range(self.max_retries + 1):
+            reply = self._request_patiently(question, limit, delay, call)
+            if reply is None:
+                return Failure("it was stopped")
+            if limit and reply.status == 400 and re.search("max_(completion_)?tokens", reply.text):
+                return OUT_OF_ROOM  # the larger limit is too small still, or more than the model takes
+            outcome = outcome_of(reply, call.options, call.who)
+            if not isinstance(outcome, Failure) or not outcome.retry:
+                return outcome
+            delay = retry_delay(reply, attempt)
+        if not self.reached:
+            raise JudgeError(f"{call.who} cannot reach its server. Check base_url, and that the server is running.")
+        return outcome
+
+    def _request_patiently(self, question: str, limit: int | None, delay: float, call: _Call) -> Reply | None:
+        """The first reply after `delay` that is no rate limit, or None if the call is stopped."""
+        waits: list[float] = []
+        answered = self.answered
+        while not _wait(call.stop, delay):
+            reply = self._request(question, limit)
+            if not is_rate_limit(reply):
+                return reply
+            if self.answered != answered:  # others get through, so this one's turn will come
+                answered = self.answered
+                waits = []
+            if sum(waits) >= MINUTE and len(waits) >= self.max_retries:
+                raise JudgeError(
+                    f"{call.who} has waited {sum(waits):.0f} seconds for its rate limit (429): {reply.text[:300]} "
+                    "No prompt was used up. Run again later, or lower concurrency."
+                )
+            delay = rate_limit_delay(reply, waits)
+            waits.append(delay)
+        return None
+
+    def _request(self, question: str, limit: int | None) -> Reply:
         while True:  # each adaptation is for good, and there are only three
             fields = self.fields
-            reply = self.send(question, fields)
-            if reply.status != _UNREACHABLE:
+            reply = self.send(question, _with_limit(fields, limit))
+            if reply.status != UNREACHABLE:
                 self.reached = True
-            adapted = _adapted(fields, reply)
-            if adapted == fields:
+            if reply.status == 200:
+                self.answered += 1
+            accepted = adapted(fields, reply)
+            if accepted == fields:
                 return reply
-            self.fields = adapted
+            self.fields = accepted
 
 # %% ../../nbs/judging/openai.ipynb #0661b9c0
 def _check_settings(model: object, concurrency: object, max_retries: object, timeout: object) -> None:
@@ -237,27 +237,28 @@ def _check_settings(model: object, concurrency: object, max_retries: object, tim
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
         raise ConfigError(f"timeout must be a number of seconds above 0; got {timeout!r}.")
 
-# %% ../../nbs/judging/openai.ipynb #d1ea6e4e
+# %% ../../nbs/judging/openai.ipynb #103c43e6
 class OpenAIJudge(ModelJudge):
     """A model behind an OpenAI-compatible endpoint that compares two completions by a question in plain words.
 
     It needs the `openai` extra. Each pair is asked in both orders. A passing fault is retried and then fails that
-    verdict alone; a wrong key or model name raises `JudgeError`. `criterion` and `template` can be assigned to at
-    any time. A checkpoint does not hold this judge, so pass it to `Session.load` again.
+    verdict alone; a wrong key or model name raises `JudgeError`, as does a rate limit that lasts over a minute.
+    `criterion` and `template` can be assigned to at any time. A checkpoint does not hold this judge, so pass it to
+    `Session.load` again.
 
     Args:
         model: The name that the server knows the model by.
         criterion: The question, such as "Which response is kinder?".
-        base_url: The server's address. The default is `OPENAI_BASE_URL`, or else OpenAI's own.
+        base_url: The server's address, with any query. The default is `OPENAI_BASE_URL`, or else OpenAI's own.
         api_key: The key, if not `OPENAI_API_KEY`. It is sent to `base_url`, and is never saved or shown.
         template: The whole wording, as jinja2 text that is given `criterion`, `prompt`, `first`, `second` and
             `options`. The default is a neutral question.
         options: The two labels that the model may answer.
         concurrency: How many requests are in flight at once.
-        max_retries: How many further tries a request gets.
+        max_retries: How many further tries a request gets. A rate limit is waited for even with 0.
         timeout: The seconds that a request may take.
-        request: Fields to add to each request, or to replace; None removes one. A model that thinks first needs,
-            say, `{"max_tokens": 2000}` in place of 16.
+        request: Fields to add to each request, or to replace; None removes one. `max_tokens` is 16. If a model
+            spends it all on thinking, it is raised, to at most 16,384, with a warning.
 
     Example:
         # needs a server
@@ -289,12 +290,19 @@ class OpenAIJudge(ModelJudge):
     def _answer(self, question: Question, cases: Sequence[Case]) -> Answers:
         swapped = [case.swapped() for case in cases]
         texts = [question.text(case) for case in [*cases, *swapped]]
+        limit_before = self._endpoint.raised_limit
         outcomes = self._endpoint.ask_all(texts, question.options, repr(self))
-        causes = Counter(outcome.cause for outcome in outcomes if isinstance(outcome, _Failure))
+        limit = self._endpoint.raised_limit
+        if limit != limit_before:
+            _warn(
+                f"{self!r} spent its output limit before it answered, so the limit is now {limit} tokens. "
+                f"To start there, pass request={{'max_tokens': {limit}}}."
+            )
+        causes = Counter(outcome.cause for outcome in outcomes if isinstance(outcome, Failure))
         if causes:
             commonest, _ = causes.most_common(1)[0]
             _warn(f"Some verdicts of {self!r} failed, mostly because {commonest}.")
-        return Answers([None if isinstance(outcome, _Failure) else outcome for outcome in outcomes])
+        return Answers([None if isinstance(outcome, Failure) else outcome for outcome in outcomes])
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._model!r}, {self.criterion!r}, base_url={self._shown_url!r})"

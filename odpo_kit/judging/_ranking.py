@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_ranking', 'rank']
 
-# %% ../../nbs/judging/ranking.ipynb #d035f016
+# %% ../../nbs/judging/ranking.ipynb #e229e435
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,11 +17,12 @@ from ..errors import ConfigError
 from ._asking import ask_reward
 from ._interface import Judge, is_pairwise
 from ._knockout import Knockout, Verdict
+from ._rewards import TrainerState
 from ..models._processes import Processes
 from ..records._groups import Batch, Completion, Group, pair_of
 from ..sampling._drawing import hashed
 
-# %% ../../nbs/judging/ranking.ipynb #effaa49a
+# %% ../../nbs/judging/ranking.ipynb #249439a7
 def _extremes(group: Group, run_seed: int) -> Verdict:
     """The best and the worst of a scored group."""
     seed = hashed(run_seed, group.prompt.seed_key)
@@ -39,9 +40,10 @@ def _extremes(group: Group, run_seed: int) -> Verdict:
     return best, worst
 
 
-def _scored(judge: Judge, groups: Sequence[Group], config: Config) -> list[Group]:
+def _scored(judge: Judge, groups: Sequence[Group], config: Config, state: TrainerState | None = None) -> list[Group]:
     """`groups` with a reward's score on each completion."""
-    totals, parts = ask_reward(judge, [group.prompt for group in groups], [group.completions for group in groups])
+    prompts = [group.prompt for group in groups]
+    totals, parts = ask_reward(judge, prompts, [group.completions for group in groups], state)
     scored = []
     place = 0
     for group in groups:
@@ -56,7 +58,7 @@ def _scored(judge: Judge, groups: Sequence[Group], config: Config) -> list[Group
         scored.append(replace(group, completions=completions))
     return scored
 
-# %% ../../nbs/judging/ranking.ipynb #5844c353
+# %% ../../nbs/judging/ranking.ipynb #26058770
 def check_ranking(judge: Judge, config: Config) -> None:
     """Refuse options under which this judge can make no pairs."""
     if config.missing_eos_penalty is not None and is_pairwise(judge):
@@ -74,11 +76,12 @@ class _Outcome:
     metrics: Mapping[str, float] = field(default_factory=dict)
 
 
-def _outcomes(judge: Judge, groups: Sequence[Group], config: Config) -> list[_Outcome]:
+def _outcomes(judge: Judge, groups: Sequence[Group], config: Config, state: TrainerState | None) -> list[_Outcome]:
     if not groups:
         return []
     if not is_pairwise(judge):
-        return [_Outcome(group.completions, _extremes(group, config.seed)) for group in _scored(judge, groups, config)]
+        scored = _scored(judge, groups, config, state)
+        return [_Outcome(group.completions, _extremes(group, config.seed)) for group in scored]
     knockout = Knockout(judge, groups)
     verdicts = knockout.verdicts()
     both = zip(groups, verdicts, strict=True)
@@ -93,12 +96,14 @@ def _mean_metrics(outcomes: Sequence[_Outcome]) -> dict[str, float]:
     return {name: fmean(values) for name, values in reported.items()}
 
 
-def rank(judge: Judge, samples: Batch, config: Config, processes: Processes) -> Batch:
+def rank(
+    judge: Judge, samples: Batch, config: Config, processes: Processes, state: TrainerState | None = None
+) -> Batch:
     """The pairs that `judge` finds among `samples`. Called alike on every process."""
-    smallest = min(len(group.completions) for group in samples.groups)
+    smallest = min((len(group.completions) for group in samples.groups), default=config.num_generations)
     check_ranking(judge, replace(config, num_generations=smallest))
     began = time.perf_counter()
-    outcomes = processes.map(lambda share: _outcomes(judge, share, config), list(samples.groups))
+    outcomes = processes.map(lambda share: _outcomes(judge, share, config, state), list(samples.groups))
     sampled = []
     pairs = []
     for index, (group, outcome) in enumerate(zip(samples.groups, outcomes, strict=True)):
@@ -111,6 +116,6 @@ def rank(judge: Judge, samples: Batch, config: Config, processes: Processes) -> 
         pairs,
         samples.span,
         sampled=sampled,
-        counts={"tied": verdicts["tied"], "failed": verdicts["failed"]},
+        counts={"tied": verdicts["tied"], "failed": verdicts["failed"], **samples.counts},
         metrics={**samples.metrics, **_mean_metrics(outcomes), "time/judge": time.perf_counter() - began},
     )

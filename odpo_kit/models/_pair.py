@@ -90,7 +90,7 @@ class Models:
         POLICIES.add(unwrapped(policy))
         return replace(self, policy=policy, reference=None if self.reference is None else self.reference.fork())
 
-# %% ../../nbs/models/pair.ipynb #45d12ef1
+# %% ../../nbs/models/pair.ipynb #923efaca
 @dataclass(frozen=True)
 class Loaded:
     """A model, and the name or object that the user gave for it."""
@@ -141,6 +141,7 @@ def make_models(
     widen_trained(policy)
     reference = None if ref_model is None else Reference(_moved(ref_model, home), shared=frozen.values())
     was_checkpointing = any(vars(part).get("gradient_checkpointing") is True for part in start.model.modules())
-    dtype = pick_dtype(config.precision, device)
+    model_types = [model.config.get_text_config().model_type for model in (policy, ref_model) if model is not None]
+    dtype = pick_dtype(config.precision, device, model_types)
     compute = Compute(dtype, config.gradient_checkpointing or was_checkpointing, upcast=not frozen)
     return Models(policy, reference, compute, origin)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_trainable', 'widen_trained']
 
-# %% ../../nbs/models/policy.ipynb #a51d93eb
+# %% ../../nbs/models/policy.ipynb #067c1855
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +15,12 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import ModelError
+from ._adapters import active_adapters
 from ._compute import Compute, keep_differentiable
 from ._copies import has_adapter, merged_copy, trained
 from ._loading import Model
 
-# %% ../../nbs/models/policy.ipynb #ed8d5d40
+# %% ../../nbs/models/policy.ipynb #b90737a7
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Seed torch's generators, and put them back afterwards."""
@@ -43,6 +44,7 @@ def _with_fresh_adapter(model: Model, peft_config: Any, seed: int) -> Model:
         config.fan_in_fan_out = True
     if has_adapter(model):
         model = merged_copy(model, Compute.of(model).dtype)
+        model.name_or_path = ""  # it is no longer the model of that name
     try:
         with _seeded(seed):
             return get_peft_model(model, config)
@@ -54,10 +56,10 @@ def _refuse_virtual_tokens(config: Any) -> None:
     if config.is_prompt_learning:
         raise ModelError(f"{type(config).__name__} adds tokens to the prompt, which is not supported. Use LoraConfig.")
 
-# %% ../../nbs/models/policy.ipynb #7bd9aee1
+# %% ../../nbs/models/policy.ipynb #f9b9cbae
 def _unfreeze_adapter(model: Model) -> None:
     """Let the active adapter train, with the biases that its config names."""
-    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    active = active_adapters(model)
     model.set_adapter(active[0] if len(active) == 1 else active)
     config = model.peft_config[active[0]]
     config.inference_mode = False

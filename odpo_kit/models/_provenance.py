@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Weights', 'own_weights', 'Provenance']
 
-# %% ../../nbs/models/provenance.ipynb #decbe952
+# %% ../../nbs/models/provenance.ipynb #35ac74fe
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,8 +17,9 @@ from ._compute import Compute
 from ._copies import fingerprint, unwrapped
 from ._hardware import dtype_name
 from ._loading import Model, Source, load_model
+from ._sources import pinned_commit
 
-# %% ../../nbs/models/provenance.ipynb #741365b2
+# %% ../../nbs/models/provenance.ipynb #d2a4d452
 Weights = dict[str, Tensor]
 
 
@@ -33,7 +34,7 @@ class Provenance:
     """How to load a model again, and what its weights must then be."""
 
     name: str | None  # a Hub id or a folder; None for a model that was made in memory
-    revision: str | None
+    revision: str | None  # the commit, for a Hub id
     dtype: str
     fingerprint: str
 
@@ -48,13 +49,15 @@ class Provenance:
         else:
             name = inner.name_or_path
             loadable = is_standard and not getattr(inner, "is_quantized", False)
-        revision = getattr(inner.config, "_commit_hash", None) if name == inner.name_or_path else None
+        adapters = getattr(model, "peft_config", {}).values()
+        commit = pinned_commit(inner, next((config.revision for config in adapters), None))
+        revision = commit if name == inner.name_or_path else None
         if name and os.path.isdir(name):
             name = os.path.abspath(name)
         dtype = dtype_name(Compute.of(model).dtype)
         return cls(name if name and loadable else None, revision, dtype, fingerprint(weights))
 
     def load(self, **options: str) -> Model:
-        """Whatever the name stands for now."""
+        """That commit of a Hub id, or whatever a folder holds now."""
         assert self.name
         return load_model(self.name, revision=self.revision, dtype=getattr(torch, self.dtype), **options)

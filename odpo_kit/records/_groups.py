@@ -75,7 +75,7 @@ def flattened(groups: Sequence[Group]) -> Iterator[tuple[Prompt, Completion]]:
         for completion in group.completions:
             yield group.prompt, completion
 
-# %% ../../nbs/records/groups.ipynb #15d2b6a9
+# %% ../../nbs/records/groups.ipynb #add00716
 class Position(NamedTuple):
     """A place in a dataset that is read epoch after epoch."""
 
@@ -98,6 +98,6 @@ class Batch:
     groups: Sequence[Group]
     span: BatchSpan | None = None  # None for what was made by hand
     sampled: Sequence[Group] | None = None  # all that the judge saw; None if nothing was sampled and judged
-    counts: Mapping[str, int] = field(default_factory=dict)  # why there is no pair: tied, failed, skipped; truncated
+    counts: Mapping[str, int] = field(default_factory=dict)  # why there is no pair: tied, failed, skipped, dropped
     metrics: Mapping[str, float] = field(default_factory=dict)  # what sampler and judge report about themselves
     edits: tuple[str, ...] = ()  # what a person did to it

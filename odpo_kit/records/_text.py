@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Messages', 'STYLE', 'TOKEN_LEGEND', 'as_text', 'counted', 'escape', 'Html', 'table', 'token_view', 'TextFrame']
 
-# %% ../../nbs/records/text.ipynb #8e39f6ac
+# %% ../../nbs/records/text.ipynb #0c2b4d84
 import html
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
@@ -14,8 +15,20 @@ from typing import Any
 
 import pandas as pd
 
-# %% ../../nbs/records/text.ipynb #75ad678b
+# %% ../../nbs/records/text.ipynb #6477dbdb
 Messages = list[dict[str, Any]]
+
+
+def _said(message: Mapping[str, Any]) -> str:
+    """A message's thought, text and tool calls, a line each."""
+    lines = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
+    lines.append(str(message.get("content") or ""))
+    for call in message.get("tool_calls") or []:
+        function = call.get("function", call)
+        arguments = function.get("arguments", {})
+        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        lines.append(f"calls {function.get('name')}({written})")
+    return "\n".join(filter(None, lines))
 
 
 def as_text(prompt: str | Sequence[Mapping[str, Any]]) -> str:
@@ -24,7 +37,7 @@ def as_text(prompt: str | Sequence[Mapping[str, Any]]) -> str:
         return prompt
     if len(prompt) == 1 and prompt[0]["role"] == "user":
         return str(prompt[0]["content"])
-    return "\n\n".join(f"{message['role']}: {message.get('content', '')}" for message in prompt)
+    return "\n\n".join(f"{message['role']}: {_said(message)}" for message in prompt)
 
 # %% ../../nbs/records/text.ipynb #94e11b21
 def counted(count: int, noun: str) -> str:

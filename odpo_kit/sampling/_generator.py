@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['text_encoder_of', 'evaluation_seed_keys', 'given_seed_keys', 'CompletionGenerator', 'sample']
 
-# %% ../../nbs/sampling/generator.ipynb #2e2e1ae9
+# %% ../../nbs/sampling/generator.ipynb #fd07ec01
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..config import _SAMPLING, Config, _changed, _takes_options
-from ..data._encoding import TextEncoder, completion_text, encode_prompts
+from ..data._encoding import TextEncoder, completion_text
 from ..data._feed import typed_rows
+from ..data._prompts import lone_prompts
 from ..data._rows import Row
-from ..errors import _warn
 from ..models._compute import Compute
 from ..models._loading import Model, Source, Tokenizer, context_length, load_model, load_tokenizer, stop_ids
 from ..models._logps import check_ids
@@ -82,7 +82,7 @@ class CompletionGenerator:
         finished = result.ids[-1] in self.encoder.stop_ids
         return Completion(text, result.ids, finished, result.logps, index=number)
 
-# %% ../../nbs/sampling/generator.ipynb #5cd674ec
+# %% ../../nbs/sampling/generator.ipynb #7b1cf06a
 @_takes_options(_SAMPLING, defaults=True)
 def sample(model: Source, tokenizer: Tokenizer, prompts: object, **options: Any) -> Samples:
     """Sample completions of `prompts`, with no session.
@@ -104,8 +104,6 @@ def sample(model: Source, tokenizer: Tokenizer, prompts: object, **options: Any)
     rows = typed_rows(prompts)
     loaded = load_model(model)
     encoder = text_encoder_of(loaded, load_tokenizer(model, tokenizer))
-    encoded, notice = encode_prompts(encoder, rows, given_seed_keys(rows), config)
-    if notice:
-        _warn(notice)
+    encoded = lone_prompts(encoder, rows, given_seed_keys(rows), config)
     generator = CompletionGenerator(encoder, Compute.of(loaded))
     return Samples(generator.samples(loaded, encoded, config))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SESSION_CALL', 'SessionCall', 'Sampler', 'generate_checked', 'check_sampler', 'BuiltInSampler', 'TorchSampler']
 
-# %% ../../nbs/sampling/sampler.ipynb #8e23424e
+# %% ../../nbs/sampling/sampler.ipynb #ce6e330c
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -15,6 +15,7 @@ import torch
 
 from ..errors import ConfigError, DataError
 from ..models._compute import Compute, device_of
+from ..models._hardware import is_out_of_memory
 from ..models._loading import Model, Tokenizer
 from ..models._logps import check_ids
 from ..models._processes import Processes
@@ -219,7 +220,7 @@ class BuiltInSampler(Sampler):
         """A completion for each request, from a model that may be sharded. Called alike on every process."""
         raise NotImplementedError
 
-# %% ../../nbs/sampling/sampler.ipynb #a510061a
+# %% ../../nbs/sampling/sampler.ipynb #b2aaa2ef
 @torch.no_grad()
 def _decode_within_memory(
     model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute
@@ -239,8 +240,8 @@ def _decode_within_memory(
             for start in range(0, len(requests), rows):
                 results += decode_padded(model, requests[start : start + rows], params, compute)
             return results
-        except torch.OutOfMemoryError:
-            if rows == 1:
+        except RuntimeError as error:
+            if rows == 1 or not is_out_of_memory(error):
                 raise
             rows //= 2
 

@@ -56,13 +56,14 @@ def _differences(ours: PreTrainedConfig, theirs: PreTrainedConfig) -> list[str]:
             found.append(f"its {name} is {there[name]!r} and the policy's {here[name]!r}")
     return found
 
-# %% ../../nbs/sampling/vllm_server.ipynb #cbfc5ffd
+# %% ../../nbs/sampling/vllm_server.ipynb #7df3fcb5
 class _Served(NamedTuple):
     """What a server said of its model."""
 
     dtype: torch.dtype
     max_model_len: int
     untied: bool
+    nested: bool = False  # whether the policy is only the text part of it
 
 
 def _inspect(client: Client, model: Model) -> _Served:
@@ -79,7 +80,10 @@ def _inspect(client: Client, model: Model) -> _Served:
         raise ConfigError(f"Start the vLLM server at {client.url} without --logprobs-mode and --load-format.")
     ours = plain_config(model, untie=on_cpu)
     theirs = _config_of(served, client.url)
-    found = _differences(ours, theirs)
+    nested = theirs.model_type != ours.model_type == theirs.get_text_config().model_type
+    found = _differences(ours, theirs.get_text_config() if nested else theirs)
+    if nested and getattr(theirs, "quantization_config", None):
+        found.append("its checkpoint is quantized")
     if found:
         raise ModelError(
             f"The vLLM server at {client.url} serves another model, {served['model']!r}: {'; '.join(found[:3])}. "
@@ -94,7 +98,7 @@ def _inspect(client: Client, model: Model) -> _Served:
         )
     untied = not tied or bool(served.get("word_embeddings_untied_by_checkpoint"))
     dtype = getattr(torch, served["dtype"].removeprefix("torch."))
-    return _Served(dtype, served["max_model_len"], untied)
+    return _Served(dtype, served["max_model_len"], untied, nested)
 
 
 def _config_of(served: dict[str, Any], url: str) -> PreTrainedConfig:
@@ -111,7 +115,13 @@ def _config_of(served: dict[str, Any], url: str) -> PreTrainedConfig:
         config.update(served["hf_overrides"])
     return config
 
-# %% ../../nbs/sampling/vllm_server.ipynb #47dc79b1
+# %% ../../nbs/sampling/vllm_server.ipynb #5ef19174
+def _nested(weights: Weights) -> Weights:
+    """A text model's weights, under the names that they have inside a multimodal one."""
+    for name, value in weights:
+        yield re.sub(r"^model\.(?!language_model\.)", "model.language_model.", name), value
+
+
 def _write(weights: Weights, folder: Path, dtype: torch.dtype, most_bytes: int = 2**30) -> None:
     """Write `weights` into `folder`, in files of about `most_bytes`."""
     part: dict[str, Tensor] = {}
@@ -133,7 +143,7 @@ def _save(part: dict[str, Tensor], folder: Path) -> None:
     save_file(part, path, {"format": "pt"})
     path.chmod(0o644)
 
-# %% ../../nbs/sampling/vllm_server.ipynb #bed40774
+# %% ../../nbs/sampling/vllm_server.ipynb #031abe9c
 class _Sent(NamedTuple):
     """The weights that were last sent, and the server that took them."""
 
@@ -173,7 +183,7 @@ class _RemoteEngine:
             with tempfile.TemporaryDirectory(prefix="odpo-kit-weights-", dir=self._weights_dir) as folder:
                 if self._weights_dir:
                     os.chmod(folder, 0o755)  # the server may run as another user; weights_dir decides who gets in
-                _write(weights, Path(folder), served.dtype)
+                _write(_nested(weights) if served.nested else weights, Path(folder), served.dtype)
                 self._reload(folder, label)
         except (OSError, SafetensorError) as error:
             raise StorageError(
@@ -195,10 +205,12 @@ class _RemoteEngine:
         try:
             self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
         except StateError as error:
-            raise StateError(
-                "The vLLM server did not load the weights. If it runs on another machine or in a container, "
-                f"give a weights_dir that it sees under the same path. {error}"
-            ) from error
+            needs_room = "It needs free memory for that: start it with --gpu-memory-utilization 0.85, or less."
+            needs_folder = (
+                "On another machine or in a container, it needs a weights_dir that it sees under the same path."
+            )
+            cures = needs_room if "out of memory" in str(error).lower() else f"{needs_room} {needs_folder}"
+            raise StateError(f"The vLLM server did not load the weights. {cures} {error}") from error
         if self._client.label() != label:
             self._client.set_label("mixed")  # ours may have landed on top of the other run's, under its label
             raise self._overwritten()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Location', 'Weights', 'Session']
 
-# %% ../../nbs/session/session.ipynb #5f78fb2c
+# %% ../../nbs/session/session.ipynb #8108ed7f
 import asyncio
 import gc
 import os
@@ -31,8 +31,10 @@ from ..hooks._callback import Callback, Run
 from ..hooks._monitor import Monitor
 from ..judging._human import label_queue
 from ..judging._interface import Judge, Waiting, needs_person
+from ..models._compute import device_of
 from ..models._hardware import release_freed_memory
 from ..models._loading import Model, Source, Tokenizer
+from ..models._turns import mps_turn, turns_on
 from ..records._groups import Batch
 from ..records._pairs import Pairs
 from ..records._results import Comparison, Evaluation
@@ -73,7 +75,7 @@ class _LocalMonitor:
     mix: Callable[..., Weights]
     remote: bool = False
 
-# %% ../../nbs/session/session.ipynb #de1b5b8d
+# %% ../../nbs/session/session.ipynb #be2b4ede
 class Session(Run):
     """Trains a model: online on prompts if there is a judge, else offline on stored pairs.
 
@@ -119,13 +121,14 @@ class Session(Run):
             **options: Those above.
         """
         extras = Extras(tokenizer, ref_model, peft_config, optimizer, sampler)
-        self._adopt(assemble(model, dataset, judge, full_config(config, options), extras, eval_dataset, callbacks))
+        with mps_turn():
+            self._adopt(assemble(model, dataset, judge, full_config(config, options), extras, eval_dataset, callbacks))
 
     def _adopt(self, assembly: Assembly, label: str = "run", warnings: Sequence[str] = ()) -> Self:
         self._assembly_if_open: Assembly | None = assembly
         self._history = assembly.history  # which outlives the rest
         self._last_config = assembly.loop.config
-        self._control = Control()
+        self._control = Control(turns_on(device_of(assembly.loop.models.policy)))
         self._goal: Goal | None = None
         self._label = label
         self._forks = 0
@@ -586,7 +589,9 @@ class Session(Run):
             folder = session.save("my-checkpoint")
             loaded = Session.load(folder, dataset=prompts, judge=reward)
         """
-        return object.__new__(cls)._adopt(load_assembly(path, {} if past_losses is None else past_losses, arguments))
+        with mps_turn():
+            assembly = load_assembly(path, {} if past_losses is None else past_losses, arguments)
+            return object.__new__(cls)._adopt(assembly)
 
     def save_pretrained(self, path: Location, merge_adapter: bool = False, *, weights: Weights | None = None) -> Path:
         """Write a transformers or PEFT folder, with the tokenizer and a model card.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Summary', 'summary']
 
-# %% ../../nbs/session/summary.ipynb #8f747a78
+# %% ../../nbs/session/summary.ipynb #56aa0e00
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from ..judging._rewards import name_of
 from ..models._compute import device_of
 from ..models._copies import trained
-from ..records._text import counted
+from ..records._text import Html, counted
 from ..records._views import Record
+from ._preview import preview
 from ..training._loop import Loop
 
-# %% ../../nbs/session/summary.ipynb #9b51c775
+# %% ../../nbs/session/summary.ipynb #a66a2297
 @dataclass(frozen=True, repr=False)
 class Summary(Record):
     """A caption and a few named facts."""
@@ -32,7 +33,8 @@ class Summary(Record):
         return self._repr_html_()
 
     def __repr__(self) -> str:
-        return "\n".join([self.caption, *(f"  {name:<10} {value}" for name, value in self.facts.items())])
+        shown = {name: repr(value.plain) if isinstance(value, Html) else value for name, value in self.facts.items()}
+        return "\n".join([self.caption, *(f"  {name:<10} {value}" for name, value in shown.items())])
 
 
 def summary(loop: Loop | None, status: str, error: BaseException | None) -> Summary:
@@ -44,7 +46,7 @@ def summary(loop: Loop | None, status: str, error: BaseException | None) -> Summ
     size = sum(getattr(weight, "ds_numel", weight.numel()) for weight in trained(policy).values())
     noun = "pair" if loop.judge is None else "prompt"
     length = loop.loader.feed.length
-    facts = {
+    facts: dict[str, object] = {
         "model": f"{loop.models.origin.base.name or type(policy).__name__}, {size:,} weights train",
         "computes": f"on {device_of(policy)} in {config.precision}",
         "data": f"{counted(length, noun) if length else f'a stream of {noun}s'}, {config.batch_size} a step",
@@ -54,6 +56,8 @@ def summary(loop: Loop | None, status: str, error: BaseException | None) -> Summ
         facts["judge"] = repr(loop.judge) if is_ours else name_of(loop.judge)
     loss = config.loss_type if isinstance(config.loss_type, str) else name_of(config.loss_type)
     facts["loss"] = f"{loss}, β {config.beta}, learning rate {config.learning_rate:g}"
+    if loop.step == 0 and status == "idle":
+        facts |= preview(loop)
     if error is not None:
         facts["error"] = "".join(traceback.format_exception(error))
     return Summary(f"Session at step {loop.step}: {status}.", facts)

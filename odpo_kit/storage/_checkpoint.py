@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Checkpoint']
 
-# %% ../../nbs/storage/checkpoint.ipynb #a51ba5e2
-import json
+# %% ../../nbs/storage/checkpoint.ipynb #a2a309eb
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -19,6 +18,7 @@ from ..history._history import HistorySnapshot
 from ..hooks._state import write_tree
 from ..judging._recipes import judge_recipe
 from ..judging._rewards import name_of
+from ..models._adapters import carried_names, edit_adapter_config
 from ..models._copies import fingerprint, has_adapter, unwrapped
 from ..models._hardware import dtype_name
 from ..models._loading import Model
@@ -57,7 +57,7 @@ def _arguments(loop: Loop, eval_dataset: object, callback_names: list[str]) -> d
         given["callbacks"] = (", ".join(callback_names), None)
     return {name: {"was": was, "recipe": recipe} for name, (was, recipe) in given.items()}
 
-# %% ../../nbs/storage/checkpoint.ipynb #2fed06f6
+# %% ../../nbs/storage/checkpoint.ipynb #38151f1a
 @dataclass(frozen=True)
 class Checkpoint:
     """All that goes into one checkpoint. The tensors are whole, even if the loop's are sharded."""
@@ -102,10 +102,10 @@ class Checkpoint:
         seal(folder, record)
 
     def _write_policy(self, folder: Path) -> None:
-        write_model(self.policy, self.loop.loader.encoder.tokenizer, folder, self.card)
+        encoder = self.loop.loader.encoder
+        write_model(self.policy, encoder.tokenizer, folder, self.card, encoder.stop_ids)
         if self.loop.models.origin.merged_first:  # its base is no published model, so do not let peft guess at one
-            file = folder / "adapter_config.json"
-            file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": None}, indent=2))
+            edit_adapter_config(folder, base_model_name_or_path=None)
 
     def _options(self) -> dict[str, Any]:
         options = {name: value for name, value in vars(self.loop.config).items() if not callable(value)}
@@ -125,6 +125,7 @@ class Checkpoint:
             "attention": inner.config._attn_implementation,
             "merged_first": origin.merged_first,
             "base": asdict(origin.base),
+            "carried": carried_names(self.policy) if has_adapter(inner) else [],
             "start_fingerprint": origin.start_fingerprint,
             "given_reference": origin.given_reference and asdict(origin.given_reference),
             "has_reference": self.loop.models.reference is not None,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Weights', 'Exporter']
 
-# %% ../../nbs/storage/export.ipynb #41bb7d1d
+# %% ../../nbs/storage/export.ipynb #3c147e8c
 import os
 import shutil
 import tempfile
@@ -17,15 +17,56 @@ from torch import Tensor
 
 from ..errors import StorageError, _warn
 from ..history._log import Log
-from ..models._copies import has_adapter, merged_copy, with_weights
-from ..models._loading import Model
-from ..models._saving import push_folder, save_model
+from ..models._adapters import active_adapters, base_difference, carried_names
+from ..models._copies import has_adapter, merged_copy, unwrapped, with_weights
+from ..models._loading import Model, Tokenizer
+from ..models._saving import save_model
 from ..models._shards import collected, gathered
+from ..models._sources import listed_stop_ids, pinned_commit, stored_stop_ids
+from ..models._uploading import open_repository, push_folder
 from ._card import model_card
 from ._layout import is_checkpoint
 from ..training._loop import Loop
 
-# %% ../../nbs/storage/export.ipynb #9955869e
+# %% ../../nbs/storage/export.ipynb #e536c38f
+def _why_merged(model: Model, merged_first: bool) -> str | None:
+    """Why the adapter of `model` cannot be saved by itself, if it cannot."""
+    if not has_adapter(model):
+        return None
+    if merged_first:
+        return "This adapter sits on a base with an earlier adapter merged in"
+    if len(active_adapters(model)) > 1:
+        return "Several adapters are active"
+    if not base_difference(model).same_layout:
+        return f"The adapter's base has other layers or ties than {unwrapped(model).name_or_path!r}"
+    return None
+
+# %% ../../nbs/storage/export.ipynb #797d986f
+def _loading_notes(model: Model, tokenizer: Tokenizer, stops: frozenset[int]) -> list[str]:
+    """What a user of the adapter of `model` must do, beyond loading it."""
+    inner = unwrapped(model)
+    notes = []
+    base_stops = stored_stop_ids(inner.name_or_path, pinned_commit(inner)) if inner.name_or_path else None
+    if set(listed_stop_ids(inner.generation_config) if base_stops is None else base_stops) != stops:
+        notes.append(
+            f"This adapter stops at the tokens {sorted(stops)}, but peft takes the stop tokens from the base. "
+            f"After loading, set `model.generation_config.eos_token_id = {sorted(stops)}`."
+        )
+    if base_difference(model).resized:
+        rows = inner.config.get_text_config().vocab_size
+        by_itself = " `AutoPeftModel` classes do so by themselves." if rows == len(tokenizer) else ""
+        notes.append(
+            f"This adapter holds resized embeddings. Call `resize_token_embeddings({rows})` on the base before "
+            f"`PeftModel.from_pretrained`.{by_itself}"
+        )
+    elif carried := carried_names(model):
+        notes.append(
+            f"This adapter's file also holds weights of the base that have changed, such as `{carried[0]}`. "
+            "Load it with peft or transformers: a server that swaps adapters does not read those."
+        )
+    return notes
+
+# %% ../../nbs/storage/export.ipynb #d9ee6b58
 Weights = Mapping[str, Tensor]
 
 
@@ -38,11 +79,17 @@ class Exporter:
     urls: Mapping[str, str]  # of the run on its trackers
 
     def card(self, model: Model, *, live: bool) -> str:
-        return model_card(self.loop, self.log, self.urls, adapter=has_adapter(model), live=live)
+        card = model_card(self.loop, self.log, self.urls, adapter=has_adapter(model), live=live)
+        notes = self._notes(model)
+        return "\n".join([card, "## Loading\n", *(f"- {note}" for note in notes), ""]) if notes else card
+
+    def _notes(self, model: Model) -> list[str]:
+        encoder = self.loop.loader.encoder
+        return _loading_notes(model, encoder.tokenizer, encoder.stop_ids) if has_adapter(model) else []
 
     def standalone(self, model: Model) -> Model:
-        """`model`, merged if its adapter has no published base."""
-        return merged_copy(model) if self.loop.models.origin.merged_first else model
+        """`model`, merged if its adapter cannot be saved by itself."""
+        return merged_copy(model) if _why_merged(model, self.loop.models.origin.merged_first) else model
 
     def save(self, path: str | os.PathLike[str], merge_adapter: bool, weights: Weights | None) -> Path:
         if is_checkpoint(Path(path).expanduser()):
@@ -54,16 +101,21 @@ class Exporter:
 
         def write() -> Path:
             model = policy if weights is None else with_weights(policy, weights)
-            if self.loop.models.origin.merged_first and has_adapter(model) and not merge_adapter:
-                _warn(
-                    "This adapter sits on a base with an earlier adapter merged in, so the whole merged model is saved."
-                )
-            model = merged_copy(model) if merge_adapter or not has_adapter(model) else self.standalone(model)
-            return save_model(model, self.loop.loader.encoder.tokenizer, path, self.card(model, live=weights is None))
+            reason = None if merge_adapter else _why_merged(model, self.loop.models.origin.merged_first)
+            if reason:
+                _warn(f"{reason}, so the whole merged model is saved.")
+            if merge_adapter or reason or not has_adapter(model):
+                model = merged_copy(model)
+            for note in self._notes(model):
+                _warn(f"{note} With merge_adapter=True, the export needs none of this.")
+            encoder = self.loop.loader.encoder
+            return save_model(model, encoder.tokenizer, path, self.card(model, live=weights is None), encoder.stop_ids)
 
         return processes.on_main(write)
 
     def push(self, repo_id: str, merge_adapter: bool, weights: Weights | None, private: bool | None) -> str:
+        if private:  # refused before the model is written
+            self.loop.processes.on_main(lambda: open_repository(repo_id, private).id)
         scratch = self.loop.processes.on_main(lambda: tempfile.mkdtemp(prefix="odpo-kit-"))
         folder = self.save(scratch, merge_adapter, weights)
 

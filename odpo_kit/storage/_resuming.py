@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['session_arguments', 'with_past', 'check_data']
 
-# %% ../../nbs/storage/resuming.ipynb #db4f76cb
+# %% ../../nbs/storage/resuming.ipynb #87d4f55b
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,15 +15,16 @@ import torch
 
 from ..errors import ConfigError, DataError, ModelError, StorageError
 from ..judging._recipes import judge_from_recipe
+from ..models._adapters import restore_carried
 from ..models._copies import has_adapter, unwrapped
-from ..models._loading import Model, load_model, loading
+from ..models._loading import Model, adopt_stop_tokens, load_model, loading
 from ..models._pair import Models, Origin
 from ..models._provenance import Provenance, Weights, own_weights
 from ..records._groups import Position
 from ._stored import Stored
 from ..training._loop import Loop
 
-# %% ../../nbs/storage/resuming.ipynb #06fd05a5
+# %% ../../nbs/storage/resuming.ipynb #b0d9ebb8
 def _attention(stored: Stored) -> dict[str, str]:
     kind = stored.record["model"]["attention"]
     return {"attn_implementation": kind if kind in ("sdpa", "flash_attention_2") else "eager"}  # others fetch code
@@ -34,7 +35,7 @@ def _loaded_again(record: Mapping[str, Any], argument: str, **options: str) -> M
         return Provenance(**record).load(**options)
     except ModelError as error:
         raise ModelError(
-            f"The run needs {record['name']!r}, which cannot be loaded. Pass it as {argument}=."
+            f"The run needs {record['name']!r}, which cannot be loaded. Pass it as {argument}=. {error}"
         ) from error
 
 
@@ -43,6 +44,8 @@ def _with_adapter(stored: Stored, given: Any) -> dict[str, Any]:
 
     record = stored.record["model"]
     model = _loaded_again(record["base"], "model", **_attention(stored)) if given is None else load_model(given)
+    if record.get("carried") and not record["merged_first"]:
+        restore_carried(model, stored.path, record["carried"])
     if has_adapter(model) and not record["merged_first"]:
         return {"model": model, "peft_config": None}
     with loading("an adapter's config", str(stored.path)):
@@ -92,7 +95,9 @@ def _models(stored: Stored, given: Mapping[str, Any]) -> dict[str, Any]:
     if reference is None and record["given_reference"]:
         reference = _loaded_again(record["given_reference"], "ref_model")
     policy_of = _whole_model if record["adapter"] == "none" else _with_adapter
-    return policy_of(stored, given.get("model")) | {"ref_model": reference}
+    arguments = policy_of(stored, given.get("model"))
+    adopt_stop_tokens(unwrapped(arguments["model"]), str(stored.path))
+    return arguments | {"ref_model": reference}
 
 # %% ../../nbs/storage/resuming.ipynb #c9dadd71
 def _wanted(stored: Stored, given: Mapping[str, Any]) -> dict[str, str]:
@@ -122,7 +127,7 @@ def session_arguments(stored: Stored, given: Mapping[str, Any]) -> dict[str, Any
         )
     return {"tokenizer": stored.path} | recipes | dict(given) | _models(stored, given)
 
-# %% ../../nbs/storage/resuming.ipynb #536b2eb5
+# %% ../../nbs/storage/resuming.ipynb #f208c55f
 def _check_models(stored: Stored, models: Models) -> None:
     record = stored.record["model"]
     trained = own_weights(models.policy, training=True)
@@ -170,7 +175,7 @@ def check_data(stored: Stored, loop: Loop) -> None:
     feed = loop.loader.feed
     same_order = all(getattr(loop.config, name) == stored.options[name] for name in ("seed", "shuffle"))
     position = Position(*stored.record["position"])
-    if feed.fingerprint != data["fingerprint"] or (same_order and feed.last_row_hash(position) != data["witness"]):
+    if not feed.is_known_by(data["fingerprint"], position, data["witness"] if same_order else None):
         raise DataError(
             f"This is another dataset than the checkpoint's, which had {data['rows'] or 'a stream of'} rows. "
             "Pass the same one. To go on with new data, start from the weights: Session(checkpoint, new_data, ...)."

@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['Extras', 'build_loop', 'edited_setup']
 
-# %% ../../nbs/training/building.ipynb #1e679843
+# %% ../../nbs/training/building.ipynb #4bad690e
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from .._objectives import objective_of
 from ..config import _LIVE, Config, _changed
-from ..data._encoding import TextEncoder, checked_ids, prompt_room
 from ..data._feed import Feed
-from ..data._pairs import encode_pairs
+from ..data._lengths import Limits
 from ..errors import ConfigError, DataError, ModelError, _warn
 from ..judging._asking import check_columns
 from ..judging._interface import Judge, check_judge, needs_person, place_judge
@@ -36,7 +35,7 @@ from ._loop import TRAINED_BY, Loop
 from ._sharding import make_learner, pick_sharding
 from ._state import Setup
 
-# %% ../../nbs/training/building.ipynb #65acf0fe
+# %% ../../nbs/training/building.ipynb #8ff230d4
 def _open_feed(dataset: object, online: bool, config: Config) -> Feed:
     try:
         return Feed(dataset, pairs=not online, seed=order_seed(config))
@@ -60,16 +59,6 @@ def _check_online(judge: Judge, feed: Feed, config: Config, processes: Processes
         )
 
 
-def _check_encoding(encoder: TextEncoder, feed: Feed, config: Config, online: bool) -> None:
-    if not online:
-        encode_pairs(encoder, feed.probed[:1], config)
-        return
-    prompt_room(encoder, config)
-    for index, row in feed.probed:
-        if index == 0 or not row["prompt"]:
-            checked_ids(encoder, row["prompt"], config, index)
-
-
 def _checked_sampler(sampler: object) -> Sampler:
     if sampler is None:
         return TorchSampler()
@@ -79,7 +68,7 @@ def _checked_sampler(sampler: object) -> Sampler:
         )
     return sampler
 
-# %% ../../nbs/training/building.ipynb #ff1b5f21
+# %% ../../nbs/training/building.ipynb #4473d775
 @dataclass(frozen=True)
 class Extras:
     """The arguments of a session that may be left out."""
@@ -121,7 +110,8 @@ def build_loop(
 
     model = load_model(source)
     encoder = text_encoder_of(model, _tokenizer(source, model, extras.tokenizer))
-    _check_encoding(encoder, feed, config, judge is not None)
+    loader = Loader(feed, encoder)
+    loader.check(config)
     given = None
     if extras.ref_model is not None:
         given = Loaded(load_reference(extras.ref_model, model, encoder.tokenizer), extras.ref_model)
@@ -148,9 +138,9 @@ def build_loop(
     keep_freed_memory(device)
     rate = learner.own_rate if config.learning_rate is None else config.learning_rate
     config = replace(config, learning_rate=rate, precision=dtype_name(models.compute.dtype))
-    return Loop(Setup(config, judge, sampler), Loader(feed, encoder), models, learner)
+    return Loop(Setup(config, judge, sampler), loader, models, learner)
 
-# %% ../../nbs/training/building.ipynb #befdb741
+# %% ../../nbs/training/building.ipynb #ba9e9ab9
 def edited_setup(loop: Loop, setup: Setup, changes: Mapping[str, Any], also: Sequence[str] = ()) -> Setup:
     """`setup` with `changes`, if `loop` can go on under it. `also` names options that `set` would not take."""
     options = dict(changes)
@@ -169,7 +159,7 @@ def edited_setup(loop: Loop, setup: Setup, changes: Mapping[str, Any], also: Seq
         )
     if judge is not None:
         _check_online(judge, loop.loader.feed, config, loop.processes)
-        prompt_room(loop.loader.encoder, config)
+        Limits(config, loop.loader.encoder.context, stored=False).sampling_room()
     if sampler is not setup.sampler:
         check_sampler(sampler, loop.models.policy, loop.loader.encoder.tokenizer, loop.processes)
     return Setup(config, judge, sampler)

@@ -30,7 +30,7 @@ from ..sampling._generator import CompletionGenerator, evaluation_seed_keys
 from ._held_out import Rows, held_out_sets
 from ._loop import Loop
 
-# %% ../../nbs/training/evaluator.ipynb #7870123b
+# %% ../../nbs/training/evaluator.ipynb #b87f7dd0
 Weights = Mapping[str, Tensor]
 Options = Mapping[str, Any]
 _KEPT_CALLS = 32
@@ -74,7 +74,8 @@ class Evaluator:
         policy = self._policy(weights)
         baseline = gathered_in(self._loop.models.baseline(), self._generator.compute.dtype)
         theirs = self._reference_samples(baseline, prompts, config)
-        return Sides(self._generator, policy, baseline, self._generator.samples(policy, prompts, config), theirs)
+        ours = self._generator.samples(policy, prompts, config)
+        return Sides(self._generator, policy, baseline, ours, theirs, self._loop.trainer_state)
 
     def complete(self, given: object, reference: bool, options: Options) -> Batch:
         """One completion of each prompt, by the policy or by the reference."""
@@ -86,7 +87,8 @@ class Evaluator:
     def compare(self, given: object, weights: Weights | None, options: Options) -> Comparison:
         """Both models' completions, to read."""
         prompts, config = self._prepared(typed_rows(given), options)
-        return self._sides(prompts, config, weights).comparison(self._loop.judge)
+        columns = {name for _, row in self._loop.loader.feed.probed for name in row}
+        return self._sides(prompts, config, weights).comparison(self._loop.judge, columns)
 
     def _duels(self, rows: Rows, judge: Judge, weights: Weights | None, options: Options) -> Evaluation:
         if any("prompt" not in row for _, row in rows):

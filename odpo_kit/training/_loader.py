@@ -5,21 +5,53 @@
 # %% auto #0
 __all__ = ['Rows', 'order_seed', 'Loader']
 
-# %% ../../nbs/training/loader.ipynb #960211f9
+# %% ../../nbs/training/loader.ipynb #194bf181
 import copy
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from ..config import Config
-from ..data._encoding import TextEncoder, encode_prompts
+from ..data._encoding import TextEncoder
 from ..data._feed import Feed
+from ..data._lengths import Limits, Size, overlong_notice
 from ..data._pairs import encode_pairs
-from ..data._rows import Row
-from ..errors import _warn
+from ..data._prompts import encode_prompts
+from ..data._rows import CONTEXT, Row, is_blank
+from ..data._shown import Notices
+from ..errors import DataError
 from ..records._groups import Batch, BatchSpan, Position, Prompt
 
-# %% ../../nbs/training/loader.ipynb #d0d99c5b
+# %% ../../nbs/training/loader.ipynb #10679864
 Rows = Sequence[tuple[int, Row]]
+
+
+def _shape(row: Row) -> Hashable:
+    """What a template's verdict on this row can depend on."""
+    parts = [row.get(name) for name in ("prompt", "chosen", "rejected")]
+    kinds: set[Hashable] = {name for name in CONTEXT if not is_blank(row.get(name))}
+    for number, part in enumerate(parts):
+        if not isinstance(part, list):
+            kinds.add((number, bool(part)))
+            continue
+        messages = [
+            (message["role"], *message, len(message.get("tool_calls", [])) > 1, "think>" in message["content"])
+            for message in part
+        ]
+        kinds |= {(number, neighbours) for neighbours in pairwise([(), *messages, ()])}
+    return frozenset(kinds)
+
+
+def _one_of_each_shape(rows: Rows) -> Rows:
+    most_tools_first = sorted(rows, key=lambda each: -len(str(each[1].get("tools"))))
+    found: dict[Hashable, tuple[int, Row]] = {}
+    for index, row in most_tools_first:
+        found.setdefault(_shape(row), (index, row))
+    return sorted(found.values(), key=lambda each: each[0])
+
+# %% ../../nbs/training/loader.ipynb #fd8e07cc
+_SAMPLED_ROWS = 100
 
 
 def order_seed(config: Config) -> int | None:
@@ -34,46 +66,74 @@ def _as_chat(row: Row) -> Row:
 
 
 class Loader:
-    """Owns a run's feed and encoder, and remembers whether it has warned of cut rows."""
+    """Owns a run's feed and encoder, and which warnings about its rows have been given."""
 
     def __init__(self, feed: Feed, encoder: TextEncoder) -> None:
         self.feed = feed
         self.encoder = encoder
-        self._has_warned = False
+        self._notices = Notices()
+        self._measured: tuple[Config, list[Size]] | None = None  # a notebook asks twice for each display
 
     def reseeded(self, config: Config) -> "Loader":
         """A loader that reads by itself, in the order that `config` gives."""
         other = copy.copy(self)
         other.feed = self.feed.reseeded(order_seed(config))
+        other._notices = copy.deepcopy(self._notices)
         return other
 
-    def _warn_of_cut(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            _warn(message, "truncated")
+    def _sizes(self, rows: Rows, config: Config, notices: Notices) -> list[Size]:
+        if self.feed.holds_pairs:
+            return encode_pairs(self.encoder, rows, config, notices)[1]
+        return encode_prompts(self.encoder, rows, [""] * len(rows), config, notices)[1]
+
+    def check(self, config: Config) -> None:
+        """Refuse, or warn of, what would go wrong with the dataset's rows later."""
+        probed = self.feed.probed
+        self._sizes(probed if config.overlong == "error" else _one_of_each_shape(probed), config, self._notices)
+
+    def sample(self) -> Rows:
+        """Some evenly spaced rows of the dataset."""
+        return self.feed.probed[:: math.ceil(len(self.feed.probed) / _SAMPLED_ROWS)]
+
+    def sample_sizes(self, config: Config) -> list[Size]:
+        """The sizes of those rows."""
+        if self._measured is None or self._measured[0] is not config:
+            uncut = replace(config, overlong="drop")
+            self._measured = (config, self._sizes(self.sample(), uncut, Notices(silent=True)))
+        return self._measured[1]
+
+    def _mind_sizes(self, sizes: list[Size], limits: Limits, from_dataset: bool) -> None:
+        kind = "truncated" if limits.config.overlong == "truncate" else "dropped"
+        if all(map(limits.fits, sizes)) or not self._notices.wants(kind):
+            return
+        if from_dataset:
+            sizes = sorted({*sizes, *self.sample_sizes(limits.config)})
+        self._notices.give(kind, str(overlong_notice(sizes, limits)))
 
     def prompts(self, rows: Rows, seed_keys: Sequence[str], config: Config, from_dataset: bool = False) -> list[Prompt]:
         """Any rows, encoded as the run's own are."""
         _, first = self.feed.probed[0]
         if not isinstance(first.get("prompt", ""), str):
             rows = [(index, _as_chat(row)) for index, row in rows]
-        prompts, notice = encode_prompts(self.encoder, rows, seed_keys, config, from_dataset)
-        if notice:
-            self._warn_of_cut(notice)
+        prompts, sizes = encode_prompts(self.encoder, rows, seed_keys, config, self._notices, from_dataset)
+        limits = Limits(config, self.encoder.context, stored=False)
+        if not prompts and not from_dataset:
+            raise DataError(f"overlong='drop' leaves none of these prompts. {limits.cure(sizes)}")
+        self._mind_sizes(sizes, limits, from_dataset)
         return prompts
 
     def pairs(self, rows: Rows, config: Config, from_dataset: bool = False) -> Batch:
         """Any stored pairs, encoded."""
-        batch = encode_pairs(self.encoder, rows, config, from_dataset)
-        if batch.counts["truncated"]:
-            self._warn_of_cut("Some pairs are cut to fit; pairs/truncated counts them. Raise max_length to keep more.")
+        batch, sizes = encode_pairs(self.encoder, rows, config, self._notices, from_dataset)
+        self._mind_sizes(sizes, Limits(config, self.encoder.context, stored=True), from_dataset)
         return batch
 
-    def prompts_at(self, position: Position, config: Config) -> tuple[list[Prompt], BatchSpan]:
-        """The batch of prompts that begins at `position`."""
+    def prompts_at(self, position: Position, config: Config) -> tuple[list[Prompt], BatchSpan, int]:
+        """The batch of prompts that begins at `position`, its span, and how many of its rows were left out."""
         rows, span = self.feed.batch(position, config.batch_size)
         seed_keys = [f"epoch {span.start.epoch} row {span.start.rows + offset}" for offset in range(len(rows))]
-        return self.prompts(rows, seed_keys, config, from_dataset=True), span
+        prompts = self.prompts(rows, seed_keys, config, from_dataset=True)
+        return prompts, span, len(rows) - len(prompts)
 
     def pairs_at(self, position: Position, config: Config) -> Batch:
         """The batch of stored pairs that begins at `position`."""

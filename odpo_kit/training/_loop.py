@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TRAINED_BY', 'Loop']
 
-# %% ../../nbs/training/loop.ipynb #69f224b6
+# %% ../../nbs/training/loop.ipynb #f6b95149
 import math
 import time
 import weakref
@@ -20,6 +20,7 @@ from ..errors import ConfigError, StateError, _warn
 from ..hooks._state import cloned
 from ..judging._interface import Judge, place_judge
 from ..judging._ranking import rank
+from ..judging._rewards import TrainerState
 from ..models._changes import checksum
 from ..models._compute import device_of
 from ..models._copies import trained, unwrapped
@@ -39,7 +40,7 @@ from ._micro_batches import Division, MicroBatcher
 from ._scoring import Scorer
 from ._state import Setup, TrainingState
 
-# %% ../../nbs/training/loop.ipynb #0c69ebd7
+# %% ../../nbs/training/loop.ipynb #537012ac
 TRAINED_BY: weakref.WeakKeyDictionary[Model, object] = weakref.WeakKeyDictionary()
 
 
@@ -99,6 +100,10 @@ class Loop:
         return self._loader.feed.epoch(self._position)
 
     @property
+    def trainer_state(self) -> TrainerState:
+        return TrainerState(self._step, self.config.max_steps, self.epoch)
+
+    @property
     def partial_update(self) -> bool:
         """Whether the weights were left half changed, so that only `restore` can make them whole."""
         return self._partial_update
@@ -115,18 +120,20 @@ class Loop:
         """Completions of the `given` prompts, or with None of the dataset's next ones."""
         span = None
         if given is None:
-            prompts, span = self._loader.prompts_at(self._position, config)
+            prompts, span, dropped = self._loader.prompts_at(self._position, config)
         else:
             rows = typed_rows(given)
             prompts = self._loader.prompts(rows, given_seed_keys(rows, self._step), config)
+            dropped = len(rows) - len(prompts)
         generator = CompletionGenerator(self._loader.encoder, self._models.compute, self.processes, self._setup.sampler)
-        return replace(generator.samples(self._models.policy, prompts, config), span=span)
+        samples = generator.samples(self._models.policy, prompts, config) if prompts else Batch([])
+        return replace(samples, span=span, counts={"dropped": dropped} if config.overlong == "drop" else {})
 
     def rank(self, samples: Batch) -> Batch:
         """The pairs that the judge finds among `samples`."""
         if self.judge is None:
             raise StateError("This session has no judge: it trains on stored pairs. Use next_pairs() or make_pairs().")
-        return rank(self.judge, samples, self.config, self.processes)
+        return rank(self.judge, samples, self.config, self.processes, self.trainer_state)
 
     def stored_pairs(self) -> Batch:
         """The dataset's next pairs."""

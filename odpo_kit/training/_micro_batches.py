@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Division', 'MicroBatcher']
 
-# %% ../../nbs/training/micro_batches.ipynb #7a5a08d1
+# %% ../../nbs/training/micro_batches.ipynb #08a86874
 from collections.abc import Sequence
 
 import torch
 
+from ..models._hardware import is_out_of_memory
 from ..models._logps import passes, token_budget
 from ..models._processes import Processes
 from ..records._groups import Group
@@ -18,7 +19,7 @@ from ._cache import with_ref_logps
 from ._learner import Learner
 from ._scoring import GroupResult, Scorer
 
-# %% ../../nbs/training/micro_batches.ipynb #fb8b6974
+# %% ../../nbs/training/micro_batches.ipynb #d0e8723a
 Division = list[list[int]]  # the indices of the groups in each of one process's passes
 
 
@@ -69,7 +70,9 @@ class MicroBatcher:
             try:
                 results = self._run(scorer, groups, division, learner)
                 break
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 if learner.lockstep or all(len(part) == 1 for part in division):
                     error.add_note(
                         "Try gradient_checkpointing=True, a smaller max_length or micro_batch_size, or LoRA."

@@ -2,7 +2,6 @@ import copy
 import math
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -171,24 +170,14 @@ def test_the_base_of_a_merge_is_the_starting_model(tmp_path, method):
     assert_close((merged - start)[kept], (policy - start)[kept] * (1 if method == "ties" else 4))
 
 
-@pytest.mark.parametrize(("target", "repo"), [(True, "run-checkpoint-4-merged"), ("me/mine", "me/mine")])
+@pytest.mark.parametrize(("target", "repo"), [(True, "me/run-checkpoint-4-merged"), ("me/mine", "me/mine")])
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_merge_is_pushed_and_a_failed_upload_leaves_it_whole(tmp_path, monkeypatch, recwarn, target, repo, fails):
-    uploads = []
-
-    class Hub:
-        def create_repo(self, repo_id, **options):
-            return SimpleNamespace(repo_id=repo_id)
-
-        def upload_folder(self, repo_id, folder_path, **options):
-            uploads.append((repo_id, folder_path))
-            if fails:
-                raise ConnectionError("cut off")
-
-    monkeypatch.setattr(huggingface_hub, "HfApi", Hub)
+def test_a_merge_is_pushed_and_a_failed_upload_leaves_it_whole(tmp_path, hub, recwarn, target, repo, fails):
+    hub.refuses_commits = fails
     trainers.plain(tmp_path / "run", callbacks=[MergeModelCallback(push_to_hub=target)], save_strategy="steps").train()
     folder = tmp_path / "run" / "checkpoint-4" / "merged"
-    assert uploads == [(repo, folder)]
+    uploaded = hub.repositories[repo].files.get("model.safetensors")
+    assert uploaded == (None if fails else (folder / "model.safetensors").read_bytes())
     assert any(f"whole in {str(folder)!r}" in str(warning.message) for warning in recwarn) == fails
     assert load(folder).keys() == tiny.weights(tiny.model()).keys()
 

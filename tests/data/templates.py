@@ -10,7 +10,15 @@ FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 # What these families list as eos_token_id, beside the tokenizer's own.
 STOPS = [
-    *["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|END_OF_TURN_TOKEN|>"],
+    *[
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<end_of_turn>",
+        "<turn|>",
+        "<|tool_response>",
+        "<|END_OF_TURN_TOKEN|>",
+    ],
     *["<｜end▁of▁sentence｜>", "<|return|>", "<|call|>", "<end_of_utterance>", "<|content_model_end_sampling|>"],
     *["</assistant>", "<|eot|>"],
 ]

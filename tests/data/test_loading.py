@@ -349,20 +349,10 @@ def test_pairs_without_a_prompt_or_without_text(write):
 def test_pairs_whose_prompt_column_is_lost_are_not_loaded_in_silence():
     answers = {"chosen": "Paris", "rejected": "Lyon"}
     for make in (list, datasets.Dataset.from_list):
-        with pytest.raises(DataError, match="does not hold 'question'; rename it"):
-            load_pairs(make([answers | {"question": "The capital?"}]))
+        with pytest.raises(DataError, match="does not hold 'query'"):
+            load_pairs(make([answers | {"query": "The capital?"}]))
     with pytest.warns(OdpoWarning, match="empty prompt.*'frage'"):
         load_pairs([answers | {"frage": "Die Hauptstadt?"}])
-
-
-@pytest.mark.parametrize("lost", [{}, {"prompt": None}, {"prompt": ""}])
-def test_one_pair_without_a_prompt_is_kept_and_named(write, lost):
-    answers = {"chosen": "Paris", "rejected": "Lyon"}
-    whole = answers | {"prompt": "The capital?"}
-    path = write("a.json", json.dumps([whole] * 150 + [answers | lost]))
-    with pytest.warns(OdpoWarning, match="empty in 1 of 151 pairs, first in row 150"):
-        pairs = load_pairs(path)
-    assert list(pairs["prompt"]) == ["The capital?"] * 150 + [""]
 
 
 def test_importing_the_loaders_loads_neither_torch_nor_datasets():

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from odpo_kit.data._rows import MAX_ROW_SIZE, pair_row, prompt_row
+from odpo_kit.data._reading import pair_row, prompt_row
+from odpo_kit.data._rows import MAX_ROW_SIZE
 from odpo_kit.errors import DataError
 
 
@@ -25,7 +26,8 @@ def test_arrays_become_lists_and_padding_leaves_messages():
 def test_tool_calls_need_no_content_and_text_parts_are_joined():
     call = {"role": "assistant", "tool_calls": [{"name": "add"}]}
     parts = said("user", [{"type": "text", "text": "O"}, {"type": "text", "text": "k?"}])
-    assert prompt_row([parts, call | {"content": None}], "row 0") == {"prompt": [ASK, call]}
+    read = said("assistant", "") | {"tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {}}}]}
+    assert prompt_row([parts, call | {"content": None}], "row 0") == {"prompt": [ASK, read]}
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,8 @@ def test_tool_calls_need_no_content_and_text_parts_are_joined():
         (["a", "b"], "a message is a dict"),
         ([{"content": "Ok?"}], "has no 'role'"),
         ([{"role": "user"}], "has no 'content'"),
-        ([said("User", "Ok?")], "the role 'User'"),
+        ([ASK, said("assistant", None)], "has no 'content'"),
+        ([said("human.", "Ok?")], "the role 'human.'"),
         ([said("user", [{"type": "image"}])], "text is needed"),
         ("cut \ud83d", "surrogate"),
     ],

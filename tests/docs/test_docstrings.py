@@ -87,6 +87,7 @@ def given_names(module, code):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module, code", [pytest.param(*key, id=path) for key, path in EXAMPLES.items() if key[1]])
 def test_an_example_runs(module, code, tmp_path, monkeypatch):
     compiled = compile(code, "<example>", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)  # as in a notebook

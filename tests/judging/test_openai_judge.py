@@ -122,7 +122,6 @@ def slow(_):
 @pytest.mark.parametrize(
     ("trouble", "cause"),
     [
-        (lambda _: (429, {}), "answered 429"),
         (lambda _: (500, {}), "answered 500"),
         (slow, "no answer came in time"),
         (lambda _: says("Both have their merits."), "held no verdict"),

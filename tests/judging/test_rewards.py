@@ -79,7 +79,7 @@ def test_a_reward_gets_the_arguments_it_takes(reward):
     assert ranked(reward, "ab")[0] == [("b", "a")]
 
 
-@pytest.mark.parametrize("answer", [1.0, ["1", "2"], [math.inf, 0], [[1], [2]], None])
+@pytest.mark.parametrize("answer", [1.0, ["1", "2"], [math.inf, 0], [[1, 2], [3, 4]], None])
 def test_a_reward_of_the_wrong_shape_is_an_error(answer):
     with pytest.raises(JudgeError, match="<lambda> returned"):
         ranked(lambda completions: answer, "ab")

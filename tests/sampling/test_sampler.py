@@ -130,7 +130,7 @@ def test_an_empty_prompt_is_bos_alone_or_an_error_naming_the_row():
     tokenizer = tiny.tokenizer()
     assert draw(tiny.model(), [""], tokenizer).prompt_ids[0] == [tiny.BOS]
     tokenizer.bos_token = None
-    with pytest.raises(DataError, match="row 1"):
+    with pytest.raises(DataError, match="Row 1"):
         tiny.session(dataset=["A", ""], tokenizer=tokenizer)
 
 
@@ -138,7 +138,7 @@ def test_an_empty_prompt_is_bos_alone_or_an_error_naming_the_row():
 def test_a_prompt_past_the_context_is_cut_before_sampling_with_one_warning(mode):
     text, tokenizer = "The start " + "x " * 300 + "the end", tiny.tokenizer(adds="bos")
     session = tiny.session(tiny.model("gpt2"), [text], tokenizer=tokenizer, truncation_mode=mode)
-    with pytest.warns(OdpoWarning, match="cut to 250") as caught:
+    with pytest.warns(OdpoWarning, match="cut to fit.* reads only 256") as caught:
         steps = [session.step() for _ in range(2)]
     ids, whole = steps[0].pairs.to_frame().prompt_ids[0], tokenizer.encode(text)
     assert len(caught) == 1 and ids == (whole[:250] if mode == "keep_start" else [tiny.BOS, *whole[-249:]])

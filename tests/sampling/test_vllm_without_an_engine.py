@@ -7,20 +7,22 @@ import threading
 import weakref
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from odpo_kit.errors import ConfigError, MissingExtraError, ModelError, StateError
 from odpo_kit.sampling import VLLMSampler, VLLMServerSampler
+from odpo_kit.sampling._drawing import SampledTokens
 from odpo_kit.sampling._engine_weights import checkpoint_weights, plain_config
 from odpo_kit.sampling._vllm_client import Client
 from odpo_kit.sampling._vllm_server import _write
 from tests import tiny
-from tests.vllm_engine.engines import free_port
+from tests.vllm_engine.engines import draw, free_port
 from tests.vllm_engine.policies import ADAPTERS, nudge, policy
 
 IDS = torch.tensor([[5, 6, 7, 200, 9]])
@@ -194,3 +196,47 @@ def test_a_server_that_says_nothing_is_given_up_after_the_timeout():
         sampler = VLLMServerSampler(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.2)
         with pytest.raises(StateError, match=r"did not answer within 0\.2 s"):
             tiny.session(sampler=sampler)
+
+
+def stand_in(monkeypatch, folder, reload):
+    """Answer a client as a server of the model in `folder` would, with `reload` for taking weights."""
+    model = {"model": str(folder), "logprobs_mode": "raw_logprobs", "dtype": "torch.float32", "max_model_len": 99}
+    settings = {"model_config": model, "load_config": {"load_format": "auto"}, "device_config": {"device": "cuda"}}
+    answers = {"/server_info?config_format=json": {"vllm_config": settings}, "/weight_info": {}}
+
+    def call(_, route, body=None, quick=False):
+        if route == "/collective_rpc":
+            reload(Path(body["kwargs"]["weights_path"]))
+        if route == "/update_weight_version":
+            answers["/weight_info"] = {"weight_version": body["new_version"]}
+        return answers.get(route)
+
+    monkeypatch.setattr(Client, "call", call)
+    monkeypatch.setattr(Client, "draw", lambda _, requests, *__: [SampledTokens([7], [0.0]) for _ in requests])
+    return VLLMServerSampler(f"http://127.0.0.1:{free_port()}")
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_the_text_part_of_qwen3_5_is_sent_under_the_names_of_the_served_checkpoint(exported, monkeypatch, tmp_path):
+    AutoModelForImageTextToText.from_config(tiny.multimodal_config("qwen3_5")).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.config.model_type == "qwen3_5_text"
+    if exported:  # it then no longer knows the names that it was loaded under
+        model._weight_conversions = None
+    sent = {}
+    sampler = stand_in(monkeypatch, tmp_path, lambda folder: sent.update(*map(load_file, folder.iterdir())))
+    draw(sampler, model)
+    served = {name: value for name, value in load_file(tmp_path / "model.safetensors").items() if "visual" not in name}
+    assert tiny.same_weights(sent, served)
+    model.config.rms_norm_eps = 0.1
+    with pytest.raises(ModelError, match="its rms_norm_eps is"):
+        sampler.check(model, None)
+
+
+def test_a_server_with_no_memory_for_a_reload_is_told_to_leave_some(monkeypatch, tmp_path):
+    def reload(_):
+        raise StateError("Call to collective_rpc method failed: CUDA out of memory.")
+
+    with pytest.raises(StateError, match="--gpu-memory-utilization") as raised:
+        draw(stand_in(monkeypatch, tiny.folder(tmp_path), reload), tiny.model())
+    assert "weights_dir" not in str(raised.value)

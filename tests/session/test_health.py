@@ -75,4 +75,4 @@ def test_a_run_without_pairs_is_told_why_once(arguments, advice):
 
 def test_a_tiny_run_that_learns_raises_nothing():
     with warnings.catch_warnings(action="error", category=OdpoWarning):
-        assert len(tiny.session(batch_size=10).run(12)) == 12
+        assert len(tiny.session(batch_size=10, tokenizer=tiny.tokenizer(chat=False)).run(12)) == 12

@@ -56,7 +56,8 @@ def test_a_chat_answer_has_one_end_of_turn_and_the_prompt_ids_of_sampling(templa
     session = offline([row], tokenizer=tokenizer)
     pairs = session.next_pairs()
     assert texts(pairs)[0][1:] == ["good<|end|>", "bad<|end|>"]
-    assert pairs.to_frame().prompt_ids[0] == session.sample([QUESTION]).to_frame().prompt_ids[0]
+    sampled_from = tokenizer.decode(session.sample([QUESTION]).to_frame().prompt_ids[0])
+    assert texts(pairs)[0][0] == sampled_from.removesuffix("<think>")  # a thought that the answer would never close
 
 
 def test_without_a_prompt_column_the_shared_start_is_the_prompt():

@@ -186,7 +186,7 @@ class RandomLife:
         self.session.rewind(self.dice.randint(self.session.global_step // 2, self.session.global_step))
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 16))])
 @pytest.mark.filterwarnings("ignore:(?!.*(replay|bit for bit)):odpo_kit.errors.OdpoWarning")
 def test_after_any_mix_of_actions_a_fork_at_step_n_has_the_state_of_step_n(seed, tmp_path):
     life = RandomLife(seed, tmp_path)

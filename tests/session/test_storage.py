@@ -364,21 +364,6 @@ def test_the_model_card_states_the_run_and_keeps_names_as_text(tmp_path):
     assert not any(part in card.text for part in ("<script", "$x$", "[a](b)"))
 
 
-def test_a_failed_upload_says_where_the_model_is(monkeypatch, tmp_path):
-    class Refusing:
-        def create_repo(self, *_, **__):
-            raise ConnectionError("no route")
-
-    monkeypatch.setattr("huggingface_hub.HfApi", Refusing)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    session = tiny.session()
-    with pytest.raises(StorageError, match="no route") as raised:
-        session.push_to_hub("someone/model")
-    (folder,) = tmp_path.glob("odpo-kit-*")
-    assert str(folder) in str(raised.value)
-    assert tiny.same_weights(tiny.weights(AutoModelForCausalLM.from_pretrained(folder)), tiny.weights(session.model))
-
-
 @pytest.mark.parametrize("name", ["full", "adapter"])
 def test_a_run_stored_in_format_1_opens_whole_and_goes_on(name, tmp_path):
     from tests.session import format_1

@@ -208,7 +208,7 @@ def test_hand_made_and_reused_pairs_count_as_steps_but_leave_the_data_position()
 def test_steps_without_pairs_leave_the_weights_and_warn_with_the_cause():
     session = tiny.session(judge=lambda completions: [0] * len(completions))
     before = tiny.weights(session.model)
-    with pytest.warns(OdpoWarning, match="all wrong"):
+    with pytest.warns(OdpoWarning, match="constant from the start: 0 for all 20"):
         history = session.run(3)
     assert tiny.same_weights(before, tiny.weights(session.model))
     assert "loss" not in history and list(history["pairs/tied"]) == [4, 4, 2]

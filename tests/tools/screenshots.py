@@ -24,6 +24,14 @@ session.run(6)
 session.set(beta=0.05)
 session.run(6)
 """
+PREVIEW = """
+from odpo_kit import Session
+said = [("assistant", "Bergen."), ("user", "Are you sure?"), ("assistant", "No, it is Oslo.")]
+row = {"system": "Be brief.", "question": "The capital of Norway?", "rejected": "Bergen.", "source": "quiz"}
+row["chosen"] = [{"role": role, "content": text} for role, text in said]
+rows = [row] * 7 + [row | {"rejected": "Bergen. " * 200}]
+Session("HuggingFaceTB/SmolLM2-135M-Instruct", rows)
+"""
 
 
 def save(png, path):
@@ -106,6 +114,10 @@ def labelling(lab, camera):
     camera.take("labelling", board)
 
 
+def preview(lab, camera):
+    camera.take("preview", lab.show(PREVIEW, "table.odpo"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dark", type=Path, help="also save each picture in the dark theme, into this folder")
@@ -123,6 +135,7 @@ def main():
         running(lab, camera)
         warned(lab, camera)
         labelling(lab, camera)
+        preview(lab, camera)
         assert lab.errors == []
 
 

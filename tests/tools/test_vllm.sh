@@ -13,7 +13,9 @@ grep -qw avx2 /proc/cpuinfo || not_here "this CPU has no AVX2"
 make --no-print-directory .venv-vllm/ready
 
 echo "vLLM engine tests on$(grep -m1 'model name' /proc/cpuinfo | cut -d: -f2)"
+export OMP_NUM_THREADS=1
 status=0
-OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest -ra --durations 5 tests/vllm_engine "$@" || status=$?
+.venv-vllm/bin/python -m tests.vllm_engine.probe || status=$?
 ((status != 132)) || not_here "the engine's kernels use an instruction that this CPU lacks"
-exit $status
+((status == 0)) || exit $status
+exec .venv-vllm/bin/python -m pytest -ra --durations 5 tests/vllm_engine "$@"

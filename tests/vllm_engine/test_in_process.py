@@ -7,9 +7,10 @@ import sys
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from odpo_kit.errors import ConfigError, ModelError, StateError
-from odpo_kit.sampling import TorchSampler, VLLMSampler
+from odpo_kit.sampling import TorchSampler, VLLMSampler, _engine_weights
 from odpo_kit.sampling._vllm_sampler import _SLOT
 from tests import tiny
 from tests.vllm_engine.engines import draw, free_port, gap, in_process
@@ -99,3 +100,22 @@ def test_two_processes_with_whole_and_sharded_weights(server):
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     assert done.stdout.count("agreed") == 2
+
+
+@pytest.mark.vllm_long
+def test_a_multimodal_gemma_3_needs_no_tokenizer():
+    pytest.importorskip("torchvision")  # vLLM's code for this model imports it
+    config = tiny.multimodal_config("gemma3", hidden_size=128, head_dim=32, initializer_range=0.1)
+    model = AutoModelForCausalLM.from_config(config)
+    assert gap(model, draw(in_process(), model)) < 1e-3
+
+
+def test_a_weight_that_does_not_reach_the_engine_is_an_error(monkeypatch):
+    whole = _engine_weights.checkpoint_weights
+    monkeypatch.setattr(
+        _engine_weights,
+        "checkpoint_weights",
+        lambda *given: (each for each in whole(*given) if each[0] != "model.norm.weight"),
+    )
+    with pytest.raises(ModelError, match=r"weights that the policy lacks.*model\.norm\.weight"):
+        draw(in_process(), policy())

@@ -61,15 +61,13 @@ class Lab:
         assert result["status"] == "ok", "\n".join(result["traceback"])
         return ast.literal_eval(result["data"]["text/plain"])
 
-    def show(self, source):
+    def show(self, source, selector=".odpo-dashboard"):
         """Run `source` as the notebook's only cell, and return the board that it shows."""
         self.page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
-        board = self.page.locator(".odpo-dashboard")
+        board = self.page.locator(selector)
         board.wait_for(state="detached")
         self.page.evaluate(_RUN_CELL, source)
-        self.page.locator(
-            ".odpo-dashboard, .jp-OutputArea [data-mime-type*=stderr]:has-text('Traceback')"
-        ).first.wait_for()
+        self.page.locator(f"{selector}, .jp-OutputArea [data-mime-type*=stderr]:has-text('Traceback')").first.wait_for()
         assert board.count(), self.page.locator(".jp-OutputArea").inner_text()
         return board
 
