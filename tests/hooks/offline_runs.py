@@ -71,5 +71,6 @@ def trainer(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", OdpoWarning)
+    warnings.filterwarnings("ignore", "The prompts are strings")  # the tiny tokenizer has a chat template
     root = Path(sys.argv[1])
     (root / "runs.json").write_text(json.dumps(side_by_side() | session(root) | trainer(root)))
