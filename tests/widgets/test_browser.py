@@ -205,6 +205,22 @@ def test_curves_grow_under_a_blocking_run_and_survive_a_reload(lab):
     expect(board.locator("[data-panel=pairs]")).to_contain_text(re.compile("prompts at step [1-5]"))
 
 
+def test_a_click_on_a_point_counts_though_the_chart_is_redrawn_under_it(lab):
+    board = lab.show("session = tiny.session()\n_ = session.run(5)\nsession.dashboard()")
+    reward = board.locator("[data-plot='objective/scores by step']")
+    wait_for_points(lab.page, reward, 5)
+    label = hover_text(lab.page, reward, ".point >> nth=1")
+    expect(label).not_to_be_empty()
+
+    lab.page.mouse.down()
+    reward.evaluate("async plot => { await (await odpoPlotly).redraw(plot); }")
+    lab.page.mouse.up()
+    expect(board.locator("[data-panel=pairs]")).to_contain_text("prompts at step 2")
+
+    lab.page.mouse.move(0, 0)
+    expect(label).to_be_empty()
+
+
 def test_the_report_opens_with_no_network_and_keeps_hostile_text_as_text(launched, tmp_path):
     made = {"tiny": tiny}
     exec(HOSTILE_RUN, made)

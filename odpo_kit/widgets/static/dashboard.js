@@ -178,6 +178,20 @@ function restAfter(plots, took) {
   return Math.min(took * factor, 8000);
 }
 
+/** Keeps the hovered point while the button is down. Else a redraw or a late hover clears it, and the click is lost. */
+function holdHoverWhilePressed(plot) {
+  let pressed = false;
+  const release = () => {
+    pressed = false;
+  };
+  plot.addEventListener("pointerdown", () => {
+    pressed = true;
+    addEventListener("pointerup", release, {once: true, capture: true});
+  });
+  plot.addEventListener("pointercancel", release);
+  plot.on("plotly_beforehover", () => !pressed);
+}
+
 /** Owns the charts under one root: which have been drawn, and when the next drawing may begin. */
 class Charts {
   #busy = false;
@@ -218,6 +232,7 @@ class Charts {
       await paint(Plotly, plot, plot.figure);
       if (this.#drawn.has(plot)) continue;
       this.#drawn.add(plot);
+      holdHoverWhilePressed(plot);
       plot.on("plotly_click", ({points: [point]}) => {
         if (plot.figure.steps) this.onStepClick(point.customdata ?? point.x);
       });
