@@ -61,11 +61,14 @@ class Lab:
         assert result["status"] == "ok", "\n".join(result["traceback"])
         return ast.literal_eval(result["data"]["text/plain"])
 
+    def clear(self, selector=".odpo-dashboard"):
+        self.page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
+        self.page.locator(selector).wait_for(state="detached")
+
     def show(self, source, selector=".odpo-dashboard"):
         """Run `source` as the notebook's only cell, and return the board that it shows."""
-        self.page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
+        self.clear(selector)
         board = self.page.locator(selector)
-        board.wait_for(state="detached")
         self.page.evaluate(_RUN_CELL, source)
         self.page.locator(f"{selector}, .jp-OutputArea [data-mime-type*=stderr]:has-text('Traceback')").first.wait_for()
         assert board.count(), self.page.locator(".jp-OutputArea").inner_text()

@@ -14,6 +14,7 @@ HOSTILE = '</script></textarea><script>window.hacked=1</script><img src=x onerro
 POINTS = "plot => plot.data?.findLast(trace => trace.hovertemplate)?.x.length ?? 0"
 SETUP = """
 import threading, time
+import ipywidgets
 from odpo_kit import HumanJudge, widgets
 from tests import tiny
 
@@ -40,6 +41,9 @@ def shared_lab(launched, tmp_path_factory):
 def lab(shared_lab):
     yield shared_lab
     shared_lab.python("session.close()")
+    shared_lab.clear()
+    # A reloaded page fetches every open widget of the kernel, and JupyterLab waits only seconds for them.
+    shared_lab.python("ipywidgets.Widget.close_all()")
     errors, shared_lab.errors[:] = list(shared_lab.errors), []
     assert errors == []
     assert [url for url in shared_lab.requests if not re.match(r"(blob:)?http://127\.0\.0\.1:|data:", url)] == []
@@ -193,6 +197,7 @@ def test_curves_grow_under_a_blocking_run_and_survive_a_reload(lab):
     board = lab.show("session = tiny.session(judge=unhurried)\ndisplay(session.dashboard())\n_ = session.run(5)")
     reward = board.locator("[data-plot='objective/scores by step']")
     wait_for_points(lab.page, reward, 5)
+    lab.ready()
     lab.page.evaluate("jupyterapp.commands.execute('docmanager:save')")
     lab.page.reload()
     assert wait_for_points(lab.page, reward, 5) == 5
