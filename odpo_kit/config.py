@@ -38,7 +38,10 @@ def _number(wants: str, holds: Callable[[Any], bool]) -> _Rule:
     def test(value: object) -> bool:
         if isinstance(value, bool) or not isinstance(value, Real):
             return False
-        return math.isfinite(value) and holds(value)
+        try:
+            return math.isfinite(value) and holds(value)
+        except OverflowError:  # an int that no float can hold
+            return False
 
     return _Rule(wants, test)
 

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ._prompts import held_out, sampling_options
+from ._prompts import held_out, held_out_of, sampling_options
 from ..config import _FLAG, _whole
 from ..errors import ConfigError, _warn
 from ..evaluation._win_rate import judge_duels
@@ -41,7 +41,7 @@ class _TableCallback(Callback):
         if trainer is not None:
             if not hasattr(trainer, "eval_dataset"):
                 raise ConfigError(f"trainer must be a transformers Trainer or None; got {type(trainer).__name__}.")
-            self._held_out(trainer.eval_dataset)
+            held_out(trainer.eval_dataset, num_prompts, type(self).__name__)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -50,8 +50,8 @@ class _TableCallback(Callback):
             return TextFrame(columns=list(self._columns))
         return TextFrame(self._rows)
 
-    def _held_out(self, dataset: Any) -> dict[str | None, list[dict[str, Any]]]:
-        return held_out(dataset, self._num_prompts, type(self).__name__)
+    def _held_out(self, run: Run) -> dict[str | None, list[dict[str, Any]]]:
+        return held_out_of(run, self._num_prompts, type(self).__name__)
 
     def _row(self, run: Run, set_name: str | None, *values: object) -> dict[str, Any]:
         """A row of this step, with `values` for the columns after `step`."""
@@ -67,7 +67,7 @@ class _TableCallback(Callback):
         run.log_table(self._table_name, self.table)
 
     def on_setup(self, run: Run) -> None:
-        self._held_out(run.eval_dataset)
+        self._held_out(run)
 
     def on_start(self, run: Run) -> None:
         self._rows = []
@@ -121,7 +121,7 @@ class LogCompletionsCallback(_TableCallback):
         if not interval or run.global_step % interval != 0:
             return
         rows = []
-        for set_name, prompts in self._held_out(run.eval_dataset).items():
+        for set_name, prompts in self._held_out(run).items():
             samples = run.complete(prompts, **self._options)
             for prompt, completion in completions_of(samples):
                 rows.append(self._row(run, set_name, as_text(prompt.content), completion.text))
@@ -210,7 +210,7 @@ class WinRateCallback(_TableCallback):
     def on_evaluate(self, run: Run, metrics: Mapping[str, float]) -> None:
         figures: dict[str, float] = {}
         rows = []
-        for set_name, prompts in self._held_out(run.eval_dataset).items():
+        for set_name, prompts in self._held_out(run).items():
             set_figures, verdicts = self._judge_prompts(run, prompts)
             figures |= _figures_to_log(set_figures, set_name, already_logged=metrics)
             columns = [verdicts[name].tolist() for name in ("prompt", "reference", "policy", "winner_index")]

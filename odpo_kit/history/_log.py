@@ -13,6 +13,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,8 @@ class LogSnapshot:
         tables = {}
         for name, pieces in self.tables.items():
             tables[name] = pieces[bisect_left(pieces, start, key=_step_of) : bisect_left(pieces, stop, key=_step_of)]
-        return LogSnapshot([row for row in self.history if start <= row["step"] < stop], tables)
+        first = bisect_left(self.history, start, key=itemgetter("step"))
+        return LogSnapshot(self.history[first : bisect_left(self.history, stop, key=itemgetter("step"))], tables)
 
     def with_event(self, event: LogRow) -> "LogSnapshot":
         """The same, with one more event."""

@@ -14,6 +14,7 @@ from typing import Any
 from ..config import Config
 from ._journal import Entry
 from ..judging._interface import Judge
+from ..judging._recipes import judge_identity
 from ..judging._rewards import name_of
 from ..sampling._sampler import Sampler, TorchSampler
 
@@ -77,7 +78,8 @@ def options_body(config: Config, judge: Judge | None, sampler: Sampler, table: C
     """The body of a `begin` or an `options` entry."""
     code = code_of(config, judge, sampler)
     options = {name: value for name, value in vars(config).items() if name not in (*NOT_HISTORY, *code)}
-    return {"options": options, "code": {name: table.label(value) for name, value in code.items()}}
+    labels = {name: table.label(value) for name, value in code.items()}
+    return {"options": options, "code": labels, "judge": judge_identity(judge)}
 
 
 def options_entries(entries: Iterable[Entry]) -> list[Entry]:

@@ -223,7 +223,7 @@ class _Stateful:
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` gave. A fork's callback is a shallow copy, so assign and do not fill in place.
+        """Take back what `state_dict` gave. A fork's callback has its own lists and dicts, and shares other objects.
 
         Args:
             state: The stored state.

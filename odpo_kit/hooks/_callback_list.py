@@ -7,9 +7,16 @@ __all__ = ['State', 'States', 'Around', 'CallbackList']
 
 # %% ../../nbs/hooks/callback_list.ipynb #6b643571
 import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
 
 from ..errors import ConfigError
 from ._callback import Callback, Run
@@ -32,6 +39,41 @@ def _early_state(callback: Callback) -> State:
     return None
 
 
+_CONTAINERS = (list, tuple, set, dict, deque, SimpleNamespace)
+_ARRAYS = (torch.Tensor, np.ndarray, pd.DataFrame, pd.Series)
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not value.requires_grad and not isinstance(value, torch.nn.Parameter)
+    return isinstance(value, _CONTAINERS + _ARRAYS) or (is_dataclass(value) and not isinstance(value, type))
+
+
+def _items(value: Any) -> list[object]:
+    if isinstance(value, _ARRAYS):
+        return []
+    held = [*value.keys(), *value.values()] if isinstance(value, dict) else []
+    listed = list(value) if isinstance(value, list | tuple | set | deque) else []
+    return [*held, *listed, *getattr(value, "__dict__", {}).values()]
+
+
+def _own_copy(callback: Callback) -> Callback:
+    """A copy with its own containers, arrays and tables. It shares any other object, such as a model or a file."""
+    other = copy.copy(callback)
+    shared: dict[int, object] = {}
+    seen = set()
+    waiting = list(vars(callback).values())
+    while waiting:
+        value = waiting.pop()
+        if not _is_data(value):
+            shared[id(value)] = value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            waiting += _items(value)
+    vars(other).update(copy.deepcopy(vars(callback), shared))
+    return other
+
+
 class CallbackList:
     """Owns the callbacks, and knows which have started."""
 
@@ -51,14 +93,18 @@ class CallbackList:
         if hook == "on_start":
             self.started[index] = True
 
-    def start(self, run: Run, around: Around = _unwatched) -> None:
-        """Start those that have not started."""
+    def start(self, run: Run, around: Around = _unwatched) -> bool:
+        """Start those that have not started. Returns whether that made a state which no replay makes again."""
+        made_state = False
         for index, started in enumerate(self.started):
             if not started:
                 with around(index, "on_start"):
                     self.call(index, "on_start", run)
                 if not self.callbacks[index].replayable:
-                    self._at_start[index] = (run.global_step, _early_state(self.callbacks[index]))
+                    state = _early_state(self.callbacks[index])
+                    self._at_start[index] = (run.global_step, state)
+                    made_state = made_state or bool(state)
+        return made_state
 
     def tell(self, hook: str, run: Run, *arguments: object, around: Around = _unwatched) -> None:
         """Call a hook of every callback, each inside `around`."""
@@ -109,9 +155,9 @@ class CallbackList:
                 self.callbacks[index].load_state_dict(cloned(state, to_cpu=False))
 
     def fork(self) -> "CallbackList":
-        """Shallow copies of the callbacks, each with a state of its own."""
+        """Copies of the callbacks, each with a state of its own."""
         other = copy.copy(self)
-        other.callbacks = [copy.copy(callback) for callback in self.callbacks]
+        other.callbacks = [_own_copy(callback) for callback in self.callbacks]
         other.started = list(self.started)
         other._at_start = dict(self._at_start)
         other.restore(self.states())

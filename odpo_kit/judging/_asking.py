@@ -14,6 +14,7 @@ from typing import Any, cast
 from ..data._shown import with_system
 from ..errors import JudgeError, _warn
 from ._awaiting import as_future
+from ._consulting import consulted
 from ._interface import Judge, is_pairwise, needs_person, parts_of
 from ._pairwise import FAILED, PairwiseJudge
 from odpo_kit.judging._rewards import (
@@ -61,10 +62,16 @@ def ask_reward(
 ) -> tuple[list[Score], dict[str, list[Score]]]:
     """A score for each completion, and the named parts if the judge has any."""
     inputs = _reward_inputs(prompts, groups, state)
-    if isinstance(judge, Rewards):
-        return judge._score(inputs, [len(group) for group in groups])
-    [scores] = call_rewards([cast(Reward, judge)], inputs)
-    return scores, {}
+
+    def ask() -> tuple[list[Score], dict[str, list[Score]]]:
+        if isinstance(judge, Rewards):
+            return judge._score(inputs, [len(group) for group in groups])
+        [scores] = call_rewards([cast(Reward, judge)], inputs)
+        return scores, {}
+
+    question = [inputs["prompts"], inputs["completion_ids"], inputs["completions"], state and state.global_step]
+    totals, parts = consulted(judge, question, ask)
+    return totals, parts
 
 # %% ../../nbs/judging/asking.ipynb #4ebd1dce
 def check_columns(judge: Judge, prompts: Sequence[Prompt]) -> None:
@@ -124,12 +131,17 @@ def ask_pairwise(
     if needs_person(judge):
         judge._remember_chats(contents)
     shown = [as_text(content) for content in contents]
-    with errors_of(who):
-        future = as_future(compare(shown, [list(pair) for pair in texts], **options))
-        try:
-            answer = future.result()
-        finally:
-            future.cancel()  # after an interrupt
-    verdicts = checked_scores(answer, len(texts), who, "pair")
-    probabilities = [_first_win_probability(verdict, soft, who) for verdict in verdicts]
-    return probabilities, getattr(answer, "metrics", {})
+
+    def ask() -> tuple[list[Score], Mapping[str, float]]:
+        with errors_of(who):
+            future = as_future(compare(shown, [list(pair) for pair in texts], **options))
+            try:
+                answer = future.result()
+            finally:
+                future.cancel()  # after an interrupt
+        verdicts = checked_scores(answer, len(texts), who, "pair")
+        probabilities = [_first_win_probability(verdict, soft, who) for verdict in verdicts]
+        return probabilities, dict(getattr(answer, "metrics", {}))
+
+    probabilities, metrics = consulted(judge, [shown, texts, options], ask)
+    return probabilities, metrics

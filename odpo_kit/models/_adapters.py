@@ -8,6 +8,7 @@ __all__ = ['active_adapters', 'Difference', 'base_difference', 'carried_names', 
 
 # %% ../../nbs/models/adapters.ipynb #faeb2dfc
 import json
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ from ..errors import ModelError, _warn
 from ._changes import checksum
 from ._copies import replace_parameters, unwrapped
 from ._loading import Model, embedding_names, fit_vocabulary, loading, plain_name
-from ._sources import pinned_commit
+from ._sources import pinned_commit, pinned_place
 
 # %% ../../nbs/models/adapters.ipynb #79482054
 def active_adapters(model: Model) -> list[str]:
@@ -98,7 +99,7 @@ _DIFFERENCES: dict[tuple[object, ...], Difference] = {}
 def base_difference(model: Model) -> Difference:
     """Compare the base of an adapted `model` with the stored one. A base with no name is taken as it is."""
     inner = unwrapped(model)
-    name = inner.name_or_path
+    name = pinned_place(inner)
     is_standard = type(inner).__module__.startswith("transformers.")
     if not name or not is_standard or is_deepspeed_zero3_enabled():  # under ZeRO-3 no process can load alone
         return Difference()
@@ -164,7 +165,9 @@ def complete_adapter(model: Model, folder: Path) -> None:
     if not base_difference(model).same_layout:  # so that no loader guesses at a base
         edit_adapter_config(folder, base_model_name_or_path=None)
     elif inner.name_or_path:
-        edit_adapter_config(folder, base_model_name_or_path=inner.name_or_path, revision=pinned_commit(inner))
+        place = pinned_place(inner)
+        name = inner.name_or_path if os.path.abspath(inner.name_or_path) == place else place
+        edit_adapter_config(folder, base_model_name_or_path=name, revision=pinned_commit(inner))
 
 # %% ../../nbs/models/adapters.ipynb #2c085c81
 def restore_carried(model: Model, folder: Path, carried: Collection[str]) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..errors import DataError, ModelError
 from ._compute import Compute, compute_view, device_of, keep_differentiable
 from ._copies import unwrapped
+from ._hardware import check_no_overflow
 from ._head import log_softmax, share_gradient, target_logps
 from ._loading import Model, context_length
 from ._shards import gathered, is_sharded
@@ -270,7 +271,8 @@ def exact_kl(
                 logps = log_softmax(states.head, rows, compute.dtype)  # (tokens, vocabulary)
                 log_ratios = logps - log_softmax(ref_states.head, ref_rows, compute.dtype).to(logps.device)
                 # A token that the policy rules out adds nothing, though its product would be NaN.
-                kl = torch.where(logps > -torch.inf, logps.exp() * log_ratios, 0).sum(1)
+                kl = torch.where(logps == -torch.inf, 0, logps.exp() * log_ratios).sum(1)
+                check_no_overflow(kl)
                 terms.append(kl.clamp_(min=0))
         lengths = [len(completion) for completion in completions[part]]
         for per_token in torch.cat(terms).cpu().split(lengths):

@@ -52,10 +52,14 @@ class Models:
         return self.reference if self.origin.given_reference is None else None
 
     @property
+    def starts_by_name(self) -> bool:
+        """Whether the starting weights are just those that a Hub id or a folder gives."""
+        return self.origin.loaded_by_name and self.origin.base.name is not None and not has_adapter(self.policy)
+
+    @property
     def can_find_start(self) -> bool:
         """Whether `starting_weights` can be counted on."""
-        by_name = self.origin.loaded_by_name and self.origin.base.name is not None and not has_adapter(self.policy)
-        return by_name or self._copied_reference is not None
+        return self.starts_by_name or self._copied_reference is not None
 
     def starting_weights(self) -> Weights:
         """The weights that train, as they were handed over."""

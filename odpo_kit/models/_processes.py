@@ -6,9 +6,12 @@
 __all__ = ['Item', 'Result', 'Processes']
 
 # %% ../../nbs/models/processes.ipynb #d985303e
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,9 +19,25 @@ import torch.distributed as dist
 
 from ..errors import OdpoError, StateError
 
+# %% ../../nbs/models/processes.ipynb #0c5b06c4
+_PATIENCE = timedelta(days=1)
+
+
+@lru_cache(maxsize=1)
+def _object_group(world: object) -> Any:
+    """The group that goes with that default group, which a launcher may have made anew."""
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def _exchanged(value: object, count: int) -> list[Any]:
+    values: list[Any] = [None] * count
+    dist.all_gather_object(values, value, group=_object_group(dist.group.WORLD))
+    return values
+
 # %% ../../nbs/models/processes.ipynb #0b95233b
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_SHARED = "_raised_on_every_process"
 
 
 @dataclass(frozen=True)
@@ -46,17 +65,23 @@ class Processes:
         """Run `work` on every process, and give each of them all the results."""
         if self.count == 1:
             return [work()]
-        outcomes: list[Any] = [None] * self.count  # for each process, (result, error)
         try:
             result = work()
         except Exception as error:
-            dist.all_gather_object(outcomes, (None, _portable(error, self.rank)))
+            logging.getLogger("odpo_kit").error("%s", _portable(error, self.rank))
+            _exchanged((None, _portable(error, self.rank)), self.count)
+            vars(error)[_SHARED] = True
             raise
-        dist.all_gather_object(outcomes, (result, None))
+        outcomes = _exchanged((result, None), self.count)
         for _, failure in outcomes:
             if failure is not None:
+                vars(failure)[_SHARED] = True
                 raise failure
         return [result for result, _ in outcomes]
+
+    def all_raised(self, error: BaseException) -> bool:
+        """Whether every process is handling `error`, so that they can still act together."""
+        return self.count == 1 or _SHARED in vars(error)
 
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Run `work` on the main process alone, and give everyone its result."""

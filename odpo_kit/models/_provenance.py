@@ -17,7 +17,7 @@ from ._compute import Compute
 from ._copies import fingerprint, unwrapped
 from ._hardware import dtype_name
 from ._loading import Model, Source, load_model
-from ._sources import pinned_commit
+from ._sources import pinned_commit, pinned_place
 
 # %% ../../nbs/models/provenance.ipynb #d2a4d452
 Weights = dict[str, Tensor]
@@ -52,7 +52,9 @@ class Provenance:
         adapters = getattr(model, "peft_config", {}).values()
         commit = pinned_commit(inner, next((config.revision for config in adapters), None))
         revision = commit if name == inner.name_or_path else None
-        if name and os.path.isdir(name):
+        if name == inner.name_or_path:
+            name = pinned_place(inner)
+        elif name and os.path.isdir(name):
             name = os.path.abspath(name)
         dtype = dtype_name(Compute.of(model).dtype)
         return cls(name if name and loadable else None, revision, dtype, fingerprint(weights))

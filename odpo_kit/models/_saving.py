@@ -25,7 +25,7 @@ from ._adapters import active_adapters, complete_adapter
 from ._copies import has_adapter, unwrapped
 from ._loading import Model, Tokenizer, no_progress_bars, stop_ids
 from ._shards import shallow_tree
-from ._sources import listed_stop_ids, pinned_commit, processor_files
+from ._sources import listed_stop_ids, pinned_commit, pinned_place, processor_files
 
 # %% ../../nbs/models/saving.ipynb #dcf9c8eb
 @contextmanager
@@ -165,7 +165,7 @@ def _copy_processor(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     inner = unwrapped(model)
     if "text_config" not in inner.config.sub_configs or not inner.name_or_path:
         return
-    files = processor_files(inner.name_or_path, pinned_commit(inner))
+    files = processor_files(pinned_place(inner), pinned_commit(inner))
     if not files and tokenizer.name_or_path:
         files = processor_files(tokenizer.name_or_path)
     if not files:

@@ -13,40 +13,84 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-# %% ../../nbs/models/turns.ipynb #788ac241
+# %% ../../nbs/models/turns.ipynb #3b6803e4
 class Turns:
-    """Owns the lock on a session or a device, and the queue for it."""
+    """Owns the lock on a session or a device, the queue for it, and its loan while a judge is asked."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, lends: bool = True) -> None:
+        self.waits_for_judge = False
+        self._lends = lends
         self._lock = threading.RLock()
+        self._loan = threading.Lock()
         self._holder = 0
+        self._guests: set[int] = set()  # the threads that act on the holder's turn
         self._queue: set[object] = set()
+
+    @property
+    def mine(self) -> bool:
+        return threading.get_ident() in (self._holder, *self._guests.copy())
 
     @contextmanager
     def take(self, *, last: bool = False) -> Iterator[None]:
         """Hold the lock. With `last`, let everyone else go first."""
-        while last and self._queue and not self.mine:
+        if self.mine:
+            yield
+            return
+        while last and self._queue:
             time.sleep(0.001)
-        ticket = object()
-        self._queue.add(ticket)
-        try:
-            with self._lock:
+        with self._queued() as ticket, self._lock:
+            try:
                 self._queue.discard(ticket)
-                before = self._holder
                 self._holder = threading.get_ident()
-                try:
-                    yield
-                finally:
-                    self._holder = before
+                yield
+            finally:
+                self._holder = 0
+
+    @contextmanager
+    def _queued(self) -> Iterator[object]:
+        ticket = object()
+        try:
+            self._queue.add(ticket)
+            yield ticket
         finally:
             self._queue.discard(ticket)
 
-    @property
-    def mine(self) -> bool:
-        return self._holder == threading.get_ident()
+    @contextmanager
+    def lend(self) -> Iterator[None]:
+        """Surrounds the holder's wait for a judge."""
+        try:
+            self.waits_for_judge = True
+            yield
+        finally:
+            self.waits_for_judge = False
+            with self._loan:  # until a borrower is done
+                self._guests.clear()
+
+    @contextmanager
+    def as_guest(self) -> Iterator[None]:
+        """Let this thread act on the holder's turn."""
+        try:
+            self._guests.add(threading.get_ident())
+            yield
+        finally:
+            self._guests.discard(threading.get_ident())
+
+    @contextmanager
+    def borrow(self) -> Iterator[None]:
+        """Take a turn, or step in as soon as the holder waits for a judge."""
+        with self._queued():
+            while self._lends and self._holder and not self.mine:
+                with self._loan:
+                    if self.waits_for_judge:
+                        with self.as_guest():
+                            yield
+                        return
+                time.sleep(0.002)
+            with self.take():
+                yield
 
 # %% ../../nbs/models/turns.ipynb #0c2b9814
-_MPS_TURNS = Turns()
+_MPS_TURNS = Turns(lends=False)  # the judge may be computing there
 
 
 def turns_on(device: torch.device) -> Turns:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ConfigError
+from ..models._hardware import check_no_overflow
 
 # %% ../../nbs/sampling/drawing.ipynb #d60b0f72
 def hashed(*parts: object) -> int:
@@ -91,13 +92,16 @@ def _waiting_times(seeds: Tensor, position: int, tokens: Tensor) -> Tensor:
 def draw(logits: Tensor, seeds: Tensor, position: int, params: SamplingParams) -> Tensor:
     """One token for each row of `logits`, (rows, vocabulary)."""
     if params.temperature == 0:
-        return logits.argmax(1)
+        highest, tokens = logits.max(1)
+        check_no_overflow(highest - highest)  # infinity less itself is NaN
+        return tokens
     if params.top_k or params.top_p < 1:
         vocabulary = logits.shape[1]
         logits, tokens = logits.topk(min(params.top_k or vocabulary, vocabulary))
     else:
         tokens = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
     logps = (logits.float() / params.temperature).log_softmax(1)
+    check_no_overflow(logps[:, 0])  # one bad logit spoils its whole row
     if params.top_p < 1:
         probabilities = logps.exp()
         mass_before = probabilities.cumsum(1) - probabilities

@@ -8,6 +8,7 @@ __all__ = ['Attached']
 # %% ../../nbs/session/attached.ipynb #c87a2386
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,31 +25,55 @@ from ..records._groups import Prompt
 from ..records._results import Answer, Comparison
 from ..records._scores import Tokens
 from ._mailbox import ALIVE, Mailbox, Message
-from ..storage._folder import run_id_of
+from ..storage._claim import run_id_of
 from ..storage._following import Follower
+from ..storage._recovery import stored_options
 
 # %% ../../nbs/session/attached.ipynb #94b01d37
-def _check_alive(status: str) -> None:
-    if status not in ALIVE:
-        raise StateError(f"The run is not listening: its status is {status!r}. Go on with it by Session.load.")
+def _check_listening(status: Message) -> None:
+    if status["status"] not in ALIVE:
+        raise StateError(
+            f"The run is not listening: its status is {status['status']!r}. "
+            "Go on with it by resume=True or Session.load."
+        )
+    if not status.get("answers", True):
+        raise StateError("The run's own script has paused it on several processes, and only that can let it go on.")
+
+
+def _awaited(mailbox: Mailbox, name: str) -> Message:
+    while True:
+        status = mailbox.status()  # before the answer: the run may answer and then end
+        if answer := mailbox.answer(name):
+            return answer
+        _check_listening(status)
+        time.sleep(0.05)
 
 
 def _ask(mailbox: Mailbox, request: Message, wait: bool = True) -> Any:
-    _check_alive(mailbox.status()["status"])
+    _check_listening(mailbox.status())
     name = mailbox.send(request | {"reply": wait})
     if not wait:
         return None
-    while True:
-        status = mailbox.status()["status"]  # before the answer: the run may answer and then end
-        answer = mailbox.answer(name)
-        if answer is not None:
-            break
-        _check_alive(status)
-        time.sleep(0.05)
+    try:
+        answer = _awaited(mailbox, name)
+    except BaseException as error:  # an interrupt too
+        was_in_time = mailbox.withdraw(name)
+        error.add_note("The request is withdrawn." if was_in_time else "The run has the request, and may carry it out.")
+        raise
     if "error" in answer:
         kind = getattr(errors, answer["kind"]) if answer["kind"] in errors.__all__ else StateError
         raise kind(answer["error"])
     return answer["result"]
+
+
+def _named_code(name: str) -> Callable[..., NoReturn]:
+    """What stands in the options for a function of the other process."""
+
+    def elsewhere(*_: object) -> NoReturn:
+        raise StateError(f"{name} is code in another process. Pass the function itself.")
+
+    elsewhere.__name__ = elsewhere.__qualname__ = name
+    return elsewhere
 
 
 def _comparison(result: Message) -> Comparison:
@@ -70,7 +95,7 @@ class _RemoteMonitor:
 
     def progress(self) -> tuple[int, int | None] | None:
         status = self._mailbox.status()
-        return tuple(status["progress"]) if status["status"] in ALIVE else None
+        return tuple(status["progress"]) if status["status"] in ALIVE and status["progress"] else None
 
     def held_out(self) -> list[dict[str, Any]]:
         return [{"prompt": prompt} for prompt in self._mailbox.status().get("held_out", [])]
@@ -101,14 +126,18 @@ class Attached:
 
     @property
     def status(self) -> str:
-        """One of "running", "paused", "waiting", "failed", "ended" and "dead"."""
+        """One of "running", "paused", "waiting", "idle" (between steps taken by hand), "failed", "ended" and "dead"."""
         return str(self._mailbox.status()["status"])
 
     @property
     def error(self) -> Exception | None:
-        """What made the run fail."""
-        message = self._mailbox.status().get("error")
-        return StateError(message) if message else None
+        """What made the run fail, with its traceback as a note."""
+        status = self._mailbox.status()
+        if not status.get("error"):
+            return None
+        error = StateError(status["error"])
+        error.add_note(status.get("traceback", ""))
+        return error
 
     @property
     def global_step(self) -> int:
@@ -118,7 +147,10 @@ class Attached:
     @property
     def config(self) -> Config:
         """The options last reported."""
-        reported = self._mailbox.status().get("config", {"learning_rate": 0})
+        status = self._mailbox.status()
+        if "config" not in status:  # live/ was not copied along, or the run's release did not report
+            status["config"] = stored_options(self._folder)
+        reported = status["config"] | {name: _named_code(code) for name, code in status.get("code", {}).items()}
         return Config(**{name: value for name, value in reported.items() if name in vars(Config())})
 
     @property
@@ -130,6 +162,11 @@ class Attached:
     def completions(self) -> pd.DataFrame:
         """A row per completion."""
         return self._follower.log().completions_with_columns()
+
+    @property
+    def evaluations(self) -> pd.DataFrame:
+        """A row per held-out prompt at each evaluation."""
+        return self._follower.log().evaluations()
 
     @property
     def events(self) -> pd.DataFrame:
@@ -146,9 +183,12 @@ class Attached:
 
     def stop(self, *, wait: bool = True) -> None:
         """End the run after the present step, with a checkpoint."""
-        _ask(self._mailbox, {"do": "stop"}, wait)
+        _check_listening(self._mailbox.status())
+        self._mailbox.send({"do": "stop", "reply": False})  # its end is the answer
         while wait and self.status in ALIVE:
             time.sleep(0.05)
+        if wait and self.status != "ended":
+            raise self.error or StateError("The run fell silent before it had stopped.")
 
     def save(self, path: str | None = None) -> Path:
         """Have the run write a checkpoint in its folder."""

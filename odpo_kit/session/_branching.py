@@ -21,7 +21,6 @@ from ._assembly import Assembly, check_outputs
 from ..storage._archive import Archive, InMemory, KeptState
 from ..storage._store import RunIdentity
 from ..training._building import edited_setup
-from ..training._held_out import check_evaluation
 from ..training._state import Setup
 from ..training._watcher import shared_stamps
 
@@ -60,7 +59,7 @@ def _replay_to(assembly: Assembly, step: object) -> Replay | None:
     if type(step) is int and step == assembly.history.step and not assembly.loop.partial_update:
         return None
     replay = Replay(assembly.parts, step)
-    if assembly.parts.eval_dataset is None:  # it was left out on loading
+    if assembly.parts.held_out.given is None:  # it was left out on loading
         replay.setup = replace(replay.setup, config=replace(replay.setup.config, eval_steps=None))
     return replay
 
@@ -132,11 +131,13 @@ FORK_ONLY = ("seed", "output_dir", "report_to")
 def fork(assembly: Assembly, step: int | None, options: Mapping[str, Any]) -> tuple[Assembly, list[str]]:
     """The parts of a fork, and what the user must be warned of."""
     parts = assembly.parts
+    if step is None:
+        parts.loop.check_whole()
     assembly.recorder.catch_up()
     replay = None if step is None else _replay_to(assembly, step)
     changes = {"output_dir": None, "report_to": ()} | dict(options)
     setup = edited_setup(parts.loop, replay.setup if replay else parts.loop.setup, changes, also=FORK_ONLY)
-    check_evaluation(parts.eval_dataset, setup.config.eval_steps, setup.judge)
+    parts.held_out.check(setup.config.eval_steps, setup.judge)
     check_outputs(setup.config)
 
     loop = parts.loop.fork()
@@ -146,9 +147,10 @@ def fork(assembly: Assembly, step: int | None, options: Mapping[str, Any]) -> tu
     history = History(replay.history if replay else parts.history.snapshot())
     history.note_edits(loop.setup.values(), setup.values())
     loop.edit(setup)
-    forked = Assembly(
-        replace(parts, loop=loop, history=history, callbacks=callbacks, code=parts.code.copy()), RunIdentity()
+    own = replace(
+        parts, loop=loop, history=history, callbacks=callbacks, code=parts.code.copy(), labels=parts.labels.copy()
     )
+    forked = Assembly(own, RunIdentity())
     forked.recorder.note_branch()
     return forked, replay.warnings if replay else []
 

@@ -6,9 +6,11 @@
 __all__ = ['Drive']
 
 # %% ../../nbs/session/driving.ipynb #f9868a71
+import signal
+import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Never
 
@@ -16,14 +18,19 @@ from tqdm.auto import tqdm
 
 from ..judging._human import label_queue
 from ..judging._interface import Waiting
-from ..records._groups import Batch
+from ..models._compute import device_of
+from ..models._hardware import use_on_this_thread
 from ..records._scores import Step
 from ._assembly import Assembly
 from ._control import Control
 from ._goal import Goal
+from ._mailbox import Mailbox
 from ._serving import Server, Steerable
+from ._signals import SignalGuard
+from ._stepping import Stepper, finish, keep_after
+from ._waiting import GivenUp, JudgeThread
 
-# %% ../../nbs/session/driving.ipynb #b7d27c64
+# %% ../../nbs/session/driving.ipynb #ce12bf61
 _ON_THE_BAR = {"objective/scores": "reward", "objective/kl": "kl", "loss": "loss"}
 
 
@@ -36,52 +43,73 @@ class Drive:
     control: Control
     goal: Goal
     turn: Callable[[], AbstractContextManager[object]]
-    advance: Callable[[Batch], Step]
+    mailbox: Mailbox | None
+    signals: SignalGuard
     with_bar: bool = False
     once: bool = False  # one step, then back to the pause
 
     def __call__(self) -> bool:
         """Returns whether the run is only paused."""
-        loop = self.assembly.loop
-        folder = self.assembly.store.folder
-        server = Server(self.session, self.assembly, self.control, self.goal, folder) if folder else None
+        device = device_of(self.assembly.loop.models.policy)
         with ExitStack() as stack:
+            judge_thread = None
+            if threading.current_thread() is not threading.main_thread():
+                use_on_this_thread(device)
+                judge_thread = stack.enter_context(
+                    closing(JudgeThread(self.control.turns, self.control.patience, device))
+                )
+            return self._drive(Stepper(self.session, self.assembly, self.control, judge_thread))
+
+    def _drive(self, stepper: Stepper) -> bool:
+        loop = self.assembly.loop
+        try:
+            with self.signals.armed(), suppress(GivenUp):
+                with self.turn():
+                    stepper.begin()
+                if self._steps(stepper):
+                    return True
+        except KeyboardInterrupt:
+            if loop.processes.count == 1 and not loop.partial_update:
+                self._finish(stepper, interrupted=True)
+            raise
+        except BaseException as error:
             with self.turn():
-                self.assembly.begin(self.session)
-                if server:
-                    stack.enter_context(server.listening())
-            try:
-                paused = self._steps(server)
-                if not paused:
-                    self._finish()
-                return paused
-            except KeyboardInterrupt:
-                if loop.processes.count == 1 and not loop.partial_update:
-                    self._finish()
-                raise
-            except Exception as error:
-                self.assembly.history.event("warning", "failed", f"The run failed with {type(error).__name__}: {error}")
-                raise
+                keep_after(stepper, error, checkpoint=True)
+            raise
+        try:
+            self._finish(stepper)
+        except Exception as error:
+            with self.turn():
+                keep_after(stepper, error, checkpoint=False)
+            raise
+        return False
 
-    def _finish(self) -> None:
+    def _finish(self, stepper: Stepper, interrupted: bool = False) -> None:
         with self.turn():
-            self.assembly.finish(self.session)
+            endings = self.assembly.loop.processes.each(lambda: (self.signals.number, self.control.preempted))
+            number = self.signals.number = next((number for number, _ in endings if number), None)
+            is_restarted = self.assembly.store.identity.resumable and (interrupted or number is not None)
+            self.control.preempted = is_restarted or number == signal.SIGTERM or any(leaving for _, leaving in endings)
+            try:
+                finish(stepper)
+            finally:
+                self.control.preempted = False
 
-    def _steps(self, server: Server | None) -> bool:
+    def _steps(self, stepper: Stepper) -> bool:
         loop = self.assembly.loop
         first = loop.step
         with ExitStack() as stack:
             bar = self._bar(stack)
             while True:
                 with self.turn():
-                    if server:
-                        server.serve()
-                    wishes = loop.processes.each(lambda: self.control.asked)
+                    if self.mailbox:
+                        Server(self.session, stepper, self.mailbox).serve()
+                    wishes = loop.processes.each(lambda: "stop" if self.signals.number else self.control.asked)
                     if "stop" in wishes or self.goal.reached(loop):
                         return False
                     if "pause" in wishes or (self.once and loop.step > first):
                         return True
-                    step = self._step()
+                    step = self._step(stepper)
                     if step is not None:
                         if self.goal.until and self.goal.until(step):
                             self.control.ask("stop", wait=False)
@@ -89,19 +117,19 @@ class Drive:
                 if step is None:
                     time.sleep(0.05)
 
-    def _step(self) -> Step | None:
+    def _step(self, stepper: Stepper) -> Step | None:
         """The next step; None while the run is paused or waits for a person."""
         queue = label_queue(self.assembly.loop.judge)
         unlabelled = self.control.status == "waiting" and queue is not None and not queue.ready()
         if self.control.status == "paused" or unlabelled:
             return None
         try:
-            batch = self.assembly.next_pairs()
+            batch = stepper.next_pairs()
         except Waiting:
             self.control.report("waiting")
             return None
         self.control.report("running")
-        return self.advance(batch)
+        return stepper.advance(batch)
 
     def _bar(self, stack: ExitStack) -> "tqdm[Never] | None":
         loop = self.assembly.loop
@@ -109,7 +137,9 @@ class Drive:
         if not self.with_bar or has_own_bar or not loop.processes.is_main:
             return None  # even a disabled tqdm starts a thread
         last = self.goal.last_step(loop)
-        return stack.enter_context(tqdm(total=last and last - loop.step, unit="step", dynamic_ncols=True))
+        hidden = 0 if self.assembly.store.identity.resumable else loop.step  # a restarted run counts on
+        bar = tqdm(total=last and last - hidden, initial=loop.step - hidden, unit="step", dynamic_ncols=True)
+        return stack.enter_context(bar)
 
     def _show(self, bar: "tqdm[Never] | None", step: Step) -> None:
         if bar is not None:

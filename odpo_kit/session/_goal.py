@@ -34,8 +34,10 @@ class Goal:
     until: Until | None
 
     @classmethod
-    def of(cls, loop: Loop, steps: int | None, epochs: float | None, until: Until | None) -> "Goal":
-        """The goal that the arguments of `run` mean now."""
+    def of(
+        cls, loop: Loop, steps: int | None, epochs: float | None, until: Until | None, resumable: bool = False
+    ) -> "Goal":
+        """The goal that the arguments of `run` mean now. With none, a `resumable` run has the same at every start."""
         config = loop.config
         _whole(0).or_none().check("steps", steps)
         (_POSITIVE if loop.loader.feed.length else _whole(1)).or_none().check("epochs", epochs)
@@ -52,7 +54,11 @@ class Goal:
             if last is not None and last <= loop.step:
                 _warn(f"The run is already at max_steps ({last}). Raise it with set(), or ask for a number of steps.")
         if last is None and epochs is None and until is None:
-            epochs = 1
+            if resumable and _epoch(loop) >= 1:
+                _warn(
+                    "The run has already done its first epoch. Set max_steps, or ask for a number of steps or epochs."
+                )
+            return cls(loop.step, None, 1 if resumable else _epoch(loop) + 1, None)
         return cls(loop.step, last, None if epochs is None else _epoch(loop) + epochs, until)
 
     def reached(self, loop: Loop) -> bool:

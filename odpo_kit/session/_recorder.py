@@ -84,6 +84,11 @@ class Recorder:
         if changes.other:
             self.note_outside(changes.irreversible)
 
+    def catch_up_with_own(self) -> None:
+        """`catch_up`, unless the model has been taken apart or handed to another session, and so is not the run's."""
+        if self._watcher.sees_edit() and not self._loop.is_overtaken:
+            self.catch_up()
+
     def note_outside(self, irreversible: bool) -> None:
         """Write down a change that cannot be made again, and keep the state after it."""
         self._history.journal.append(self._loop.step, "outside", {"irreversible": irreversible})

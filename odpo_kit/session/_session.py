@@ -9,9 +9,11 @@ __all__ = ['Location', 'Weights', 'Session']
 import asyncio
 import gc
 import os
+import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -20,13 +22,11 @@ from typing import Any, Self
 import pandas as pd
 from torch import Tensor
 
-from ..config import _ALL_OPTIONS, _EVALUATION, _LIVE, _SAMPLING, Config, _changed, _takes_options
+from ..config import _ALL_OPTIONS, _EVALUATION, _FLAG, _LIVE, _SAMPLING, Config, _changed, _takes_options
 from ..data._feed import all_rows
 from ..data._rows import Row
 from ..errors import _LISTENER, ConfigError, StateError, _warn
-from ..history._health import check_health
 from ..history._log import Log
-from ..history._rows import evaluation_rows
 from ..hooks._callback import Callback, Run
 from ..hooks._monitor import Monitor
 from ..judging._human import label_queue
@@ -35,24 +35,28 @@ from ..models._compute import device_of
 from ..models._hardware import release_freed_memory
 from ..models._loading import Model, Source, Tokenizer
 from ..models._turns import mps_turn, turns_on
-from ..records._groups import Batch
 from ..records._pairs import Pairs
 from ..records._results import Comparison, Evaluation
 from ..records._samples import Samples
 from ..records._scores import Scores, Step
 from ..records._views import batch_of
 from ..sampling._sampler import Sampler
-from ._assembly import Assembly, assemble, full_config
+from ._assembly import Arguments, Assembly, assemble, full_config
 from ._branching import FORK_ONLY, Snapshot, fork, fork_label, rewind, take_snapshot
 from ._control import Control
 from ._driving import Drive
 from ._goal import Goal, Until
 from ._loading import load_assembly
+from ._presence import Presence, weakly
+from ._resuming import resume_assembly
+from ._serving import Server, description
+from ._signals import SignalGuard, guard_background, unguard_background
+from ._stepping import Stepper, end, save_changes, stepping_by_hand
 from ._summary import Summary, summary
+from ..storage._claim import FolderTaken
 from ..training._building import Extras, edited_setup
 from ..training._evaluator import mixed_weights
-from ..training._held_out import check_evaluation, together
-from ..training._interrupts import HeldInterrupt
+from ..training._held_out import HeldOut, together
 from ..training._learner import MakeOptimizer
 from ..training._loop import Loop
 
@@ -91,6 +95,8 @@ class Session(Run):
         eval_dataset: Held-out data, or a dict of named sets.
         callbacks: Instances of `Callback`.
         config: A `Config`. Options given by keyword override it.
+        resume: Whether to go on with the run in `output_dir`, from its last whole step, if there is one. Edits made
+            while it ran stay; an argument counts as an edit only if it differs from the last start's.
         **options: Any options of `Config`, such as `beta`, `learning_rate` and `output_dir`.
 
     Example:
@@ -113,6 +119,7 @@ class Session(Run):
         eval_dataset: object = None,
         callbacks: Iterable[Callback] = (),
         config: Config | None = None,
+        resume: bool = False,
         **options: Any,
     ) -> None:
         """Check the arguments and load the models.
@@ -121,17 +128,29 @@ class Session(Run):
             **options: Those above.
         """
         extras = Extras(tokenizer, ref_model, peft_config, optimizer, sampler)
+        arguments = Arguments(model, dataset, judge, full_config(config, options), extras, eval_dataset, callbacks)
+        _FLAG.check("resume", resume)
+        if resume:
+            _stop_writers(arguments.config.output_dir)
         with mps_turn():
-            self._adopt(assemble(model, dataset, judge, full_config(config, options), extras, eval_dataset, callbacks))
+            assembly, warnings = resume_assembly(arguments) if resume else (assemble(arguments), [])
+            self._adopt(assembly, warnings=warnings)
+        if assembly.store.has_written:
+            self._control.report_by_hand("idle")
 
     def _adopt(self, assembly: Assembly, label: str = "run", warnings: Sequence[str] = ()) -> Self:
         self._assembly_if_open: Assembly | None = assembly
         self._history = assembly.history  # which outlives the rest
         self._last_config = assembly.loop.config
-        self._control = Control(turns_on(device_of(assembly.loop.models.policy)))
+        self._output_dir = assembly.store.output_dir
+        self._control = Control(turns_on(device_of(assembly.loop.models.policy)), weakly(self._announce))
         self._goal: Goal | None = None
         self._label = label
         self._forks = 0
+        self._presence = assembly.store.folder and Presence(assembly.store.folder, weakly(self._serve))
+        if self._presence:
+            weakref.finalize(self, self._presence.close)
+        _SESSIONS[id(self)] = self
         with self._turn():
             for warning in warnings:
                 _warn(warning, "replay")
@@ -157,20 +176,47 @@ class Session(Run):
     def _log(self) -> Log:
         return self._history.log
 
+    @property
+    def _held_out(self) -> HeldOut:
+        return self._assembly.parts.held_out
+
+    @property
+    def _stepper(self) -> Stepper:
+        return Stepper(self, self._assembly, self._control)
+
     @contextmanager
-    def _turn(self, moving: str | None = None, *, last: bool = False) -> Iterator[Assembly]:
+    def _turn(self, moving: str | None = None, *, last: bool = False, borrow: bool = False) -> Iterator[Assembly]:
         """Hold the session between two steps. `moving` names a call that is refused while it runs."""
         if moving:
             self._control.refuse_if_busy(moving)
-        if self._control.elsewhere and self._loop.processes.count > 1:
+        turns = self._control.turns
+        if self._control.elsewhere and not turns.mine and self._loop.processes.count > 1:
             raise StateError("With several processes, pause() on all of them first, or use attach(output_dir).")
-        with self._control.turns.take(last=last):
+        with turns.borrow() if borrow else turns.take(last=last):
             assembly = self._assembly
             listening = _LISTENER.set(self._history.note_warning)
             try:
                 yield assembly
             finally:
                 _LISTENER.reset(listening)
+
+    # What other processes see and ask.
+
+    def _announce(self) -> None:
+        if self._presence and (assembly := self._assembly_if_open):
+            in_run = self.status in ("running", "waiting", "paused")
+            self._presence.show(description(assembly, self._control, self._progress()), in_run=in_run)
+
+    def _answer_requests(self) -> None:
+        if self._presence and self._assembly.store.has_written:
+            Server(self, self._stepper, self._presence.mailbox).serve()
+
+    def _serve(self) -> None:
+        """Called on a thread of its own. Several processes can answer only together, as a step begins."""
+        with suppress(StateError):  # it has been closed meanwhile
+            if self._loop.processes.count == 1:
+                with self._turn(borrow=True):
+                    self._answer_requests()
 
     # One step, stage by stage.
 
@@ -209,8 +255,8 @@ class Session(Run):
         Example:
             session.next_pairs().to_frame()
         """
-        with self._turn() as assembly, self._without_waiting():
-            return Pairs(assembly.next_pairs())
+        with self._turn(), self._without_waiting():
+            return Pairs(self._stepper.next_pairs())
 
     def make_pairs(self, rows: object) -> Pairs:
         """Make pairs by hand. An update on them does not move the run along in its data.
@@ -247,10 +293,8 @@ class Session(Run):
             session.update(session.next_pairs().swap(0))
         """
         batch = batch_of(pairs, Pairs, _GIVE_PAIRS)
-        with self._turn("update()") as assembly:
-            self._control.forget_failure()
-            assembly.begin(self)
-            return self._advance(batch)
+        with self._by_hand("update()") as stepper:
+            return stepper.advance(batch)
 
     def step(self) -> Step:
         """Take one whole step: `update(next_pairs())`.
@@ -258,45 +302,23 @@ class Session(Run):
         Example:
             session.step().metrics["loss"]
         """
-        with self._turn("step()") as assembly:
-            self._refuse_person()
-            self._control.forget_failure()
-            assembly.begin(self)
-            return self._advance(assembly.next_pairs())
+        self._control.refuse_if_busy("step()")
+        self._refuse_person()
+        with self._by_hand("step()") as stepper:
+            return stepper.advance(stepper.next_pairs())
 
-    def _advance(self, batch: Batch) -> Step:
-        """The order of things. The checkpoint comes last, so that it holds all that the step did."""
-        assembly = self._assembly
-        assembly.store.note_step()
-        try:
-            with HeldInterrupt() as hold:
-                step = assembly.recorder.update(batch, hold)
-                assembly.callbacks.tell("on_step", self, dict(step.metrics), around=assembly.recorder.noting_call)
-            check_health(self._log, self.global_step)
-            if self._is_due(self.config.eval_steps):
-                self._evaluate_and_log()
-        except BaseException:
-            if self._loop.processes.count == 1:  # with several, the others may not be here to meet
-                assembly.store.flush()
-            raise
-        assembly.store.flush()
-        if assembly.store.folder and self._is_due(self.config.save_steps):
-            assembly.save(self)
-        return replace(step, metrics=dict(self._log.rows[-1]))
-
-    def _is_due(self, interval: int | None) -> bool:
-        return bool(interval and self.global_step % interval == 0)
-
-    def _evaluate_and_log(self) -> None:
-        assembly = self._assembly
-        rows = sum(map(len, assembly.held_out.values()))
-        assembly.callbacks.tell("on_progress", self, "evaluate", 0, rows)
-        by_set = assembly.evaluator.evaluate(self.eval_dataset, None, None, {})
-        assembly.callbacks.tell("on_progress", self, "evaluate", rows, rows)
-        metrics = together(by_set).metrics
-        self._history.add_metrics(metrics)
-        self._log.add("evaluations", evaluation_rows(self.global_step, by_set))
-        assembly.callbacks.tell("on_evaluate", self, dict(metrics))
+    @contextmanager
+    def _by_hand(self, what: str) -> Iterator[Stepper]:
+        """Surrounds a step that the caller takes. It waits while another process has paused the run."""
+        control = self._control
+        while True:
+            with self._turn(what) as assembly, assembly.store.writing():
+                self._answer_requests()
+                if not control.held:
+                    with stepping_by_hand(self._stepper) as stepper:
+                        yield stepper
+                    return
+            time.sleep(0.05)
 
     def _refuse_person(self) -> None:
         if needs_person(self.judge):
@@ -314,12 +336,28 @@ class Session(Run):
 
     # Many steps.
 
+    def _goal_of(self, steps: int | None, epochs: float | None, until: Until | None) -> Goal:
+        return Goal.of(self._loop, steps, epochs, until, self._assembly.store.identity.resumable)
+
     def _drive(self, goal: Goal, **how: bool) -> Drive:
+        assembly = self._assembly
+        if folder := assembly.store.folder:
+            with assembly.store.writing():
+                assembly.loop.processes.on_main(folder.claim.keep)
         self._goal = goal
-        return Drive(self, self._assembly, self._control, goal, partial(self._turn, last=True), self._advance, **how)
+        mailbox = self._presence.mailbox if self._presence else None
+        signals = SignalGuard(self._control, assembly.loop.processes)
+        return Drive(self, assembly, self._control, goal, partial(self._turn, last=True), mailbox, signals, **how)
+
+    def _start(self, goal: Goal, **how: bool) -> None:
+        self._control.start(self._drive(goal, **how))
+        if self._presence:
+            guard_background()
 
     def run(self, steps: int | None = None, *, epochs: float | None = None, until: Until | None = None) -> pd.DataFrame:
         """Train, with a progress bar. With no limit, it goes to `max_steps`, or else for one epoch.
+
+        With `resume=True` that is the first epoch. SIGTERM, Ctrl-C and errors leave the last whole step saved.
 
         Args:
             steps: How many more steps.
@@ -335,8 +373,9 @@ class Session(Run):
         """
         with self._turn("run()"):
             self._refuse_person()
-            drive = self._drive(Goal.of(self._loop, steps, epochs, until), with_bar=True)
-        self._control.run(drive)
+            drive = self._drive(self._goal_of(steps, epochs, until), with_bar=True)
+        with drive.signals:
+            self._control.run(drive)
         return self.history
 
     def start(self, steps: int | None = None, *, epochs: float | None = None, until: Until | None = None) -> None:
@@ -351,9 +390,36 @@ class Session(Run):
             session.start(2)
             await session.wait()
         """
+        self._control.refuse_if_busy("start()")
+        self._warn_of_other_runs()
         with self._turn("start()"):
             self._refuse_sharded("start()", "run(), and attach(output_dir) to watch it")
-            self._control.start(self._drive(Goal.of(self._loop, steps, epochs, until)))
+            self._start(self._goal_of(steps, epochs, until))
+
+    @staticmethod
+    def running() -> list["Session"]:
+        """Find the sessions of this process that are training, also those that no variable names any more.
+
+        Returns:
+            The sessions, oldest first.
+
+        Example:
+            for other in Session.running():
+                other.stop()
+        """
+        return [session for session in list(_SESSIONS.values()) if session._control.busy]
+
+    def _warn_of_other_runs(self) -> None:
+        """A cell that makes and starts a session may have been run twice. A session's own forks are meant."""
+        family = self._assembly.parts.archive
+        for place, other in enumerate(self.running()):
+            assembly = other._assembly_if_open
+            if assembly and assembly.parts.archive is not family:
+                _warn(
+                    f"Another run is going in this process, at step {other.global_step}. "
+                    f"If a cell was run twice, end the first with Session.running()[{place}].stop()."
+                )
+                return
 
     def _refuse_sharded(self, what: str, instead: str) -> None:
         if self._loop.learner.lockstep:
@@ -385,10 +451,12 @@ class Session(Run):
             _warn("There is no paused run to resume. Use start().")
             return
         self._refuse_sharded("resume()", "run()")
-        self._control.start(self._drive(self._goal))
+        self._start(self._goal)
 
     def stop(self, *, wait: bool = True) -> None:
-        """End the run after the present step, with a checkpoint if there is an `output_dir`.
+        """End the run after the present step, and save what has changed if there is an `output_dir`.
+
+        A judge that does not answer is given up on after a few seconds, and the run ends at the step before.
 
         Args:
             wait: Whether to return only once it has ended.
@@ -397,12 +465,20 @@ class Session(Run):
             session.start(100)
             session.stop()
         """
-        self._control.ask("stop", wait)
-        if not self._control.busy and self.status != "idle":
-            with self._turn() as assembly:
-                self._control.report("idle")
-                if not assembly.loop.partial_update:
-                    assembly.finish(self)
+        self._stop(wait, saving=True)
+
+    def _stop(self, wait: bool, saving: bool) -> None:
+        control = self._control
+        in_callback = control.turns.mine
+        control.ask("stop", wait)
+        if not control.busy and not self._closed:
+            with self._turn(borrow=self.status == "idle"):
+                if self.status != "idle":
+                    end(self._stepper)
+                elif saving and not in_callback:
+                    save_changes(self._stepper)
+                    control.report_by_hand(None)
+        unguard_background()
         if queue := label_queue(self.judge):
             queue.withdraw()
 
@@ -418,6 +494,7 @@ class Session(Run):
         """
         while self._control.busy:
             await asyncio.sleep(0.02)
+        unguard_background()
         if self.error is not None:
             raise self.error
         return self.history
@@ -455,7 +532,7 @@ class Session(Run):
             session.evaluate(prompts[:4]).metrics
         """
         with self._turn() as assembly:
-            dataset = self.eval_dataset if dataset is None else dataset
+            dataset = self._held_out if dataset is None else dataset
             return together(assembly.evaluator.evaluate(dataset, judge, weights, options))
 
     def dashboard(self, *others: "Session") -> Any:
@@ -501,12 +578,14 @@ class Session(Run):
             before = assembly.loop.setup
             setup = edited_setup(assembly.loop, before, options)
             if options.keys() & {"eval_steps", "judge"}:
-                check_evaluation(self.eval_dataset, setup.config.eval_steps, setup.judge)
+                self._held_out.check(setup.config.eval_steps, setup.judge)
             if setup.sampler is not before.sampler:
                 before.sampler.close()
             assembly.recorder.edit(setup)
             assembly.adopt_judge()
-            assembly.store.flush_edit()
+            with suppress(FolderTaken):  # which the next step will say
+                assembly.store.flush_alone()
+            self._announce()
 
     def snapshot(self) -> Snapshot:
         """Copy the whole state into main memory, so that going back to it needs no replay.
@@ -536,6 +615,7 @@ class Session(Run):
         with self._turn("rewind()") as assembly:
             warnings = rewind(assembly, snapshot)
             self._control.forget_failure()
+            self._announce()
             for warning in warnings:
                 _warn(warning, "replay")
 
@@ -572,16 +652,21 @@ class Session(Run):
         Example:
             session.save("my-checkpoint")
         """
-        with self._turn() as assembly:
-            return assembly.save(self, path)
+        with self._turn(borrow=True):
+            saved = self._stepper.save(path)
+            self._announce()
+            return saved
 
     @classmethod
     @_takes_options(_ALL_OPTIONS)
-    def load(cls, path: Location, *, past_losses: Mapping[str, Any] | None = None, **arguments: Any) -> Self:
+    def load(
+        cls, path: Location, step: int | None = None, *, past_losses: Mapping[str, Any] | None = None, **arguments: Any
+    ) -> Self:
         """Go on with a stored run. A checkpoint holds no code and no data from memory, so it asks for those.
 
         Args:
-            path: A checkpoint, or a run's folder, which means its latest.
+            path: A checkpoint, or a run's folder, which means its latest, or step 0 if it has none yet.
+            step: Any whole step of the run, which is replayed from the journal with no sampling and no judging.
             past_losses: Loss functions that the run used earlier, by name. Only a replay of their steps needs them.
             **arguments: Those above, and any other arguments of `Session`, such as `dataset` and `judge`.
 
@@ -590,8 +675,8 @@ class Session(Run):
             loaded = Session.load(folder, dataset=prompts, judge=reward)
         """
         with mps_turn():
-            assembly = load_assembly(path, {} if past_losses is None else past_losses, arguments)
-            return object.__new__(cls)._adopt(assembly)
+            assembly, warnings = load_assembly(path, step, {} if past_losses is None else past_losses, arguments)
+            return object.__new__(cls)._adopt(assembly, warnings=warnings)
 
     def save_pretrained(self, path: Location, merge_adapter: bool = False, *, weights: Weights | None = None) -> Path:
         """Write a transformers or PEFT folder, with the tokenizer and a model card.
@@ -604,8 +689,8 @@ class Session(Run):
         Example:
             session.save_pretrained("my-model")
         """
-        with self._turn() as assembly:
-            return assembly.store.exporter().save(path, merge_adapter, weights)
+        with self._turn(borrow=True) as assembly:
+            return assembly.store.writer.exporter().save(path, merge_adapter, weights)
 
     def push_to_hub(
         self, repo_id: str, merge_adapter: bool = False, *, weights: Weights | None = None, private: bool | None = None
@@ -626,10 +711,10 @@ class Session(Run):
             session.push_to_hub("my-name/my-model", private=True)
         """
         with self._turn() as assembly:
-            return assembly.store.exporter().push(repo_id, merge_adapter, weights, private)
+            return assembly.store.writer.exporter().push(repo_id, merge_adapter, weights, private)
 
     def close(self) -> None:
-        """Stop, save any new steps if there is an `output_dir`, and free the models. The history stays readable.
+        """Stop, save what has changed if there is an `output_dir`, and free the models. The history stays readable.
 
         Example:
             session.close()
@@ -637,11 +722,13 @@ class Session(Run):
         """
         if self._closed:
             return
-        self.stop()
+        try:
+            self._stop(wait=True, saving=self._loop.processes.count == 1)  # of several, not all may get here
+        except FolderTaken as error:
+            _warn(f"The session is closed without saving. {error}")
         with self._turn("close()") as assembly:
-            can_save = assembly.store.folder and not assembly.loop.partial_update
-            if can_save and assembly.store.has_new_steps and assembly.loop.processes.count == 1:
-                assembly.save(self)  # of several processes, not all may get here
+            if self._presence:
+                self._presence.close()
             assembly.store.trackers.close()
             assembly.loop.setup.sampler.close()
             self._last_config = assembly.loop.config
@@ -698,6 +785,11 @@ class Session(Run):
         return self._log.completions_with_columns()
 
     @property
+    def evaluations(self) -> pd.DataFrame:
+        """A row per held-out prompt at each scheduled evaluation: both models' completions, and the verdict."""
+        return self._log.evaluations()
+
+    @property
     def events(self) -> pd.DataFrame:
         """A row per edit, save and warning."""
         return self._log.events()
@@ -730,14 +822,14 @@ class Session(Run):
     @property
     def eval_dataset(self) -> Any:
         """The held-out data, as it was given."""
-        return self._assembly.parts.eval_dataset
+        return self._held_out.given
 
     # The rest of `Run`, which callbacks use.
 
     @property
     def output_dir(self) -> str | None:
-        """The run's folder."""
-        return self.config.output_dir
+        """The run's folder, from the root."""
+        return self._output_dir
 
     @property
     def is_main_process(self) -> bool:
@@ -767,7 +859,7 @@ class Session(Run):
         return self._loop.models.starting()
 
     def for_export(self, model: Model) -> tuple[Model, str | None]:
-        exporter = self._assembly.store.exporter()
+        exporter = self._assembly.store.writer.exporter()
         model = exporter.standalone(model)
         return model, exporter.card(model, live=False)
 
@@ -776,19 +868,19 @@ class Session(Run):
     @property
     def monitor(self) -> Monitor:
         """What panels read and press."""
-        calls = (self._progress, self._held_out, self._step_once, self._mix)
+        calls = (self._progress, self._held_out_prompts, self._step_once, self._mix)
         return _LocalMonitor(self._log, self._label, self._closed, *calls)
 
     def _progress(self) -> tuple[int, int | None] | None:
         goal = self._goal
         return None if goal is None or self.status == "idle" else (goal.first, goal.last_step(self._loop))
 
-    def _held_out(self) -> list[Row]:
-        return [row for rows in self._assembly.held_out.values() for _, row in rows if "prompt" in row]
+    def _held_out_prompts(self) -> list[Row]:
+        return [row for rows in self._held_out.prompts.values() for _, row in rows if "prompt" in row]
 
     def _step_once(self) -> None:
         if self.status == "paused" and self._goal:
-            self._control.start(self._drive(self._goal, once=True))
+            self._start(self._goal, once=True)
         else:
             self.start(1)
 
@@ -804,3 +896,21 @@ class Session(Run):
 
     def _repr_html_(self) -> str:
         return self._summary().html()
+
+# %% ../../nbs/session/session.ipynb #6a3739be
+_SESSIONS: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+
+
+def _stop_writers(output_dir: str | None) -> None:
+    if output_dir is None:
+        raise ConfigError("resume=True goes on with the run in output_dir. Give the session one.")
+    for session in list(_SESSIONS.values()):
+        store = None if session._closed else session._assembly.store
+        if (
+            store
+            and store.folder
+            and store.has_written
+            and store.folder.path == Path(output_dir).expanduser().resolve()
+        ):
+            with suppress(FolderTaken):  # it is the writer no longer
+                session.stop()

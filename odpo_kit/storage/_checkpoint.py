@@ -6,8 +6,7 @@
 __all__ = ['Checkpoint']
 
 # %% ../../nbs/storage/checkpoint.ipynb #a2a309eb
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 
 from ..history._history import HistorySnapshot
 from ..hooks._state import write_tree
+from ..judging._labels import LABELS, Card, append_cards
 from ..judging._recipes import judge_recipe
 from ..judging._rewards import name_of
 from ..models._adapters import carried_names, edit_adapter_config
@@ -28,23 +28,15 @@ from ..sampling._sampler import TorchSampler
 from ._archive import KeptState, cache_tree
 from ._layout import link_or_copy, seal
 from ._segments import write_logs
+from ..training._held_out import HeldOut
 from ..training._loop import Loop
 
 # %% ../../nbs/storage/checkpoint.ipynb #f5b4a97e
-def _place_of(data: object) -> Any:
-    """A dataset's path or Hub id; a dict of them for named sets; None for data in memory."""
-    if isinstance(data, str | os.PathLike):
-        path = os.path.expanduser(data)
-        return os.path.abspath(path) if os.path.exists(path) else os.fspath(data)
-    places = {name: _place_of(each) for name, each in data.items()} if isinstance(data, Mapping) else {}
-    return places if places and all(places.values()) else None
-
-
-def _arguments(loop: Loop, eval_dataset: object, callback_names: list[str]) -> dict[str, Any]:
+def _arguments(loop: Loop, held_out: HeldOut, callback_names: list[str]) -> dict[str, Any]:
     """For each argument that was given: what it was called, and how to make it again if that is possible."""
-    given = {"dataset": ("the training data", _place_of(loop.loader.feed.path))}
-    if eval_dataset is not None:
-        given["eval_dataset"] = ("the held-out data", _place_of(eval_dataset))
+    given: dict[str, tuple[str, object]] = {"dataset": ("the training data", loop.loader.feed.path)}
+    if held_out.given is not None:
+        given["eval_dataset"] = ("the held-out data", held_out.place)
     if loop.judge is not None:
         given["judge"] = (name_of(loop.judge), judge_recipe(loop.judge))
     if callable(loop.config.loss_type):
@@ -67,16 +59,21 @@ class Checkpoint:
     state: KeptState
     history: HistorySnapshot
     spilled: Mapping[str, list[Path]]  # the files of kept states, by journal entry
-    eval_dataset: object
+    held_out: HeldOut
     run_id: str
     trackers: Mapping[str, Any]
     card: str
+    output_dir: str | None = None
+    labels: Sequence[Card] = ()
+    by_name: bool = False  # the weights are still those of the model's name, and are left out
 
     def write(self, folder: Path, earlier: Path | None) -> None:
         """Fill `folder`. Files that never change are linked from the checkpoint `earlier`."""
         training = self.state.training
         feed = self.loop.loader.feed
         self._write_policy(folder)
+        if self.labels:
+            append_cards(folder / LABELS, self.labels)
         for file in [file for files in self.spilled.values() for file in files]:
             nearer = earlier / file.name if earlier else file  # more likely to be on the same disk
             link_or_copy(nearer if nearer.exists() else file, folder / file.name)
@@ -88,10 +85,11 @@ class Checkpoint:
                 "fingerprint": feed.fingerprint,
                 "rows": feed.length,
                 "witness": feed.last_row_hash(training.position),
+                "held_out": self.held_out.fingerprint,
             },
             "config": write_tree(folder, "config", self._options()),
             "model": self._model_record(),
-            "arguments": _arguments(self.loop, self.eval_dataset, [name for name, _ in self.state.callbacks]),
+            "arguments": _arguments(self.loop, self.held_out, [name for name, _ in self.state.callbacks]),
             "trackers": self.trackers,
             "trees": {name: write_tree(folder, name, value) for name, value in self._trees().items()},
             "logs": write_logs(folder, self.history, earlier),
@@ -103,15 +101,16 @@ class Checkpoint:
 
     def _write_policy(self, folder: Path) -> None:
         encoder = self.loop.loader.encoder
+        if self.by_name:
+            encoder.tokenizer.save_pretrained(folder)
+            return
         write_model(self.policy, encoder.tokenizer, folder, self.card, encoder.stop_ids)
         if self.loop.models.origin.merged_first:  # its base is no published model, so do not let peft guess at one
             edit_adapter_config(folder, base_model_name_or_path=None)
 
     def _options(self) -> dict[str, Any]:
         options = {name: value for name, value in vars(self.loop.config).items() if not callable(value)}
-        if options["output_dir"]:
-            options["output_dir"] = os.path.abspath(os.path.expanduser(options["output_dir"]))
-        return options
+        return options | {"output_dir": self.output_dir}
 
     def _model_record(self) -> dict[str, Any]:
         origin = self.loop.models.origin
@@ -124,6 +123,7 @@ class Checkpoint:
             "frozen_dtypes": {name: dtype_name(weight.dtype) for name, weight in frozen.items()},
             "attention": inner.config._attn_implementation,
             "merged_first": origin.merged_first,
+            "by_name": self.by_name,
             "base": asdict(origin.base),
             "carried": carried_names(self.policy) if has_adapter(inner) else [],
             "start_fingerprint": origin.start_fingerprint,
@@ -139,7 +139,8 @@ class Checkpoint:
         inner = unwrapped(self.policy)
         small = {name: value for name, value in inner.named_buffers() if value.numel() < 2**20}
         buffers = {name: value for name, value in small.items() if value.is_floating_point()}
-        first = None if models.reference is None or models.origin.given_reference else models.reference.first
+        is_known = self.by_name or models.origin.given_reference
+        first = None if models.reference is None or is_known else models.reference.first
         return {
             "optimizer": training.learner,
             "policy": {"weights": training.weights if has_adapter(inner) else None, "buffers": buffers},

@@ -22,7 +22,7 @@ from ..models._copies import has_adapter, merged_copy, unwrapped, with_weights
 from ..models._loading import Model, Tokenizer
 from ..models._saving import save_model
 from ..models._shards import collected, gathered
-from ..models._sources import listed_stop_ids, pinned_commit, stored_stop_ids
+from ..models._sources import listed_stop_ids, pinned_commit, pinned_place, stored_stop_ids
 from ..models._uploading import open_repository, push_folder
 from ._card import model_card
 from ._layout import is_checkpoint
@@ -46,7 +46,7 @@ def _loading_notes(model: Model, tokenizer: Tokenizer, stops: frozenset[int]) ->
     """What a user of the adapter of `model` must do, beyond loading it."""
     inner = unwrapped(model)
     notes = []
-    base_stops = stored_stop_ids(inner.name_or_path, pinned_commit(inner)) if inner.name_or_path else None
+    base_stops = stored_stop_ids(pinned_place(inner), pinned_commit(inner)) if inner.name_or_path else None
     if set(listed_stop_ids(inner.generation_config) if base_stops is None else base_stops) != stops:
         notes.append(
             f"This adapter stops at the tokens {sorted(stops)}, but peft takes the stop tokens from the base. "

@@ -133,7 +133,8 @@ class InCheckpoint:
             record = _record(path)
         except StorageError:
             return None
-        loadable = record["model"]["adapter"] != "none" or record["model"]["standard"]
+        model = record["model"]
+        loadable = (model["adapter"] != "none" or model["standard"]) and not model.get("by_name")
         return cls(path, record["entry"]) if loadable and "entry" in record else None
 
     def exists(self) -> bool:

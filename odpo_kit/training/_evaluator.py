@@ -27,7 +27,7 @@ from ..records._groups import Batch, Prompt
 from ..records._results import Comparison, Evaluation
 from ..records._scores import Scores
 from ..sampling._generator import CompletionGenerator, evaluation_seed_keys
-from ._held_out import Rows, held_out_sets
+from ._held_out import HeldOut, Rows, held_out_sets
 from ._loop import Loop
 
 # %% ../../nbs/training/evaluator.ipynb #b87f7dd0
@@ -110,10 +110,12 @@ class Evaluator:
     ) -> dict[str, Evaluation]:
         """An evaluation for each held-out set: by a judge's verdicts, or with no judge by the loss."""
         judge = self._loop.judge if judge is None else judge
-        if dataset is None:
-            raise DataError("There is nothing to evaluate on. Pass a dataset, or give the session an eval_dataset.")
+        self._loop.check_whole()
         _changed(self._loop.config, options, _EVALUATION)
-        sets = held_out_sets(dataset, pairs=judge is None, online=self._loop.judge is not None)
+        if isinstance(dataset, HeldOut):
+            sets = dataset.sets(pairs=judge is None)
+        else:
+            sets = held_out_sets(dataset, pairs=judge is None, online=self._loop.judge is not None)
         if judge is None:
             return {name: self._losses(rows, weights) for name, rows in sets.items()}
         check_judge(judge)

@@ -108,6 +108,11 @@ class Loop:
         """Whether the weights were left half changed, so that only `restore` can make them whole."""
         return self._partial_update
 
+    @property
+    def is_overtaken(self) -> bool:
+        """Whether another session has trained this same model since this one did."""
+        return TRAINED_BY.get(unwrapped(self._models.policy), self._token) is not self._token
+
     def check_whole(self) -> None:
         if self._partial_update:
             raise StateError(
@@ -203,7 +208,7 @@ class Loop:
             raise ConfigError(
                 f"The learning rate has decayed to 0 at max_steps ({self.config.max_steps}). Raise it with set()."
             )
-        if TRAINED_BY.get(unwrapped(self._models.policy), self._token) is not self._token:
+        if self.is_overtaken:
             message = "Another session has trained this same model meanwhile. Use fork() for independent runs."
             _warn(message, "shared model")
 

@@ -45,6 +45,12 @@ class WeightWatcher:
         self._shared = shared_stamps(self._models)
         self.checksum = known_checksum or checksum(trained(self._models.policy).values())
 
+    def sees_edit(self) -> bool:
+        """Whether the weights have other values than at the last look, in a model that is still built as it was."""
+        now = Stamps.of(self._models.policy, self._models.ref_model)
+        same_build = now.trained.identities == self._known.trained.identities and now.frozen == self._known.frozen
+        return same_build and now != self._known
+
     def changes(self, *, quick: bool = False) -> Changes:
         """What has happened since the last look. What a `quick` one misses, the next full one finds."""
         reference = self._models.ref_model

@@ -19,8 +19,8 @@ def attach(output_dir: str | os.PathLike[str]) -> Attached:
 
     Returns:
         The run, which shows its dashboard as the last line of a cell and can be given to any panel. It has a
-        session's `status`, `error`, `global_step`, `config`, `history`, `completions` and `events`, and its
-        `pause`, `resume`, `stop`, `save`, `set`, `compare` and `dashboard`.
+        session's `status`, `error`, `global_step`, `config`, `history`, `completions`, `evaluations` and `events`, and
+        its `pause`, `resume`, `stop`, `save`, `set`, `compare` and `dashboard`.
 
     Example:
         # needs a run that writes to runs/first

@@ -8,11 +8,13 @@ __all__ = ['OptionValue', 'seconds_per_step', 'duration', 'parse_option', 'Contr
 # %% ../../nbs/widgets/controls.ipynb #f4b82d47
 from dataclasses import replace
 from functools import partial, partialmethod
+from pathlib import Path
 
 import numpy as np
 
 from ..errors import ConfigError
 from ..hooks._monitor import LogReader
+from ..models._saving import fresh_name
 from ..records._text import Html
 from ._charts import legend
 from ._markup import GAP, aria_bool, button, error_box, field, hint, join, parse_number, row, tag
@@ -95,7 +97,8 @@ def _run_buttons(session: Watched, steps: int) -> list[Html]:
     status = _status(session)
     is_local = not session.monitor.remote
     can_start = is_local and status in ("idle", "failed")
-    if status in ACTIVE:
+    is_stepped_elsewhere = not is_local and status == "idle"
+    if status in ACTIVE or is_stepped_elsewhere:
         buttons = [button("Pause", "pause", main=True)]
     elif status == "paused":
         buttons = [button("Resume", "resume", main=True)]
@@ -104,7 +107,7 @@ def _run_buttons(session: Watched, steps: int) -> list[Html]:
     if is_local:
         buttons.append(field("Steps", "steps", steps, disabled=not can_start))
         buttons.append(button("One step", "step", enabled=can_start or status == "paused"))
-    buttons.append(button("Stop", "stop", enabled=status in (*ACTIVE, "paused")))
+    buttons.append(button("Stop", "stop", enabled=status in (*ACTIVE, "paused") or is_stepped_elsewhere))
     buttons.append(button("Save", "save", enabled=status not in _OVER))
     return buttons
 
@@ -219,7 +222,8 @@ class ControlsPanel(Panel):
         if self._folder or session.config.output_dir or session.monitor.remote:
             self._tasks.submit("Saving", partial(self._save, session, self._folder))
         else:
-            self._folder = f"checkpoint-{session.global_step}"
+            name = f"checkpoint-{session.global_step}"
+            self._folder = fresh_name(Path(), name).name if Path(name).exists() else name
 
     def _save(self, session: Watched, folder: str | None) -> None:
         self._note = ""
