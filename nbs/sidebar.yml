@@ -18,6 +18,8 @@ website:
           - reference/dashboard.qmd
           - reference/callbacks.qmd
           - reference/checkpoints.qmd
+          - reference/restarts.qmd
+          - reference/run_files.qmd
           - reference/replay.qmd
           - reference/vllm.qmd
           - reference/scaling.qmd
@@ -49,5 +51,6 @@ website:
           - auto: plots
           - auto: widgets
           - recipes/index.ipynb
+          - auto: experiments
           - cli.ipynb
           - package.ipynb

@@ -131,8 +131,9 @@ def _warn(message: str, name: str = "") -> None:
 def _suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the right ones."""
     names = list(known)
-    close = get_close_matches(str(name).lower(), names, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+    by_lower = {each.lower(): each for each in names}
+    close = get_close_matches(str(name).lower(), by_lower, n=1)
+    return f"Did you mean {by_lower[close[0]]!r}?" if close else f"Choose from: {', '.join(names)}."
 
 # %% ../nbs/errors.ipynb #703dd7ef
 def _require(module: str, extra: str) -> ModuleType:

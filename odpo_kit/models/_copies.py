@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['trained', 'copy_with', 'frozen_copy', 'trainable_copy', 'has_adapter', 'unwrapped', 'is_adapter_layer',
-           'folded_weights', 'merged_copy', 'with_weights', 'replace_parameters', 'WeightsVersion', 'fingerprint']
+           'drop_adapter', 'folded_weights', 'merged_copy', 'with_weights', 'replace_parameters', 'WeightsVersion',
+           'fingerprint']
 
 # %% ../../nbs/models/copies.ipynb #66d0965b
 import copy
@@ -86,6 +87,17 @@ def _fold_children(module: Module) -> None:
             child = _folded(child)
         setattr(module, name, child)
         _fold_children(child)
+
+
+def drop_adapter(module: Module) -> None:
+    """Give `module` its own layers back, in place, without what an adapter has learnt."""
+    for name, child in list(module.named_children()):
+        layer: Any = child
+        while is_adapter_layer(layer):
+            layer = layer.base_layer if hasattr(type(layer), "get_base_layer") else layer.original_module
+        setattr(module, name, layer)
+        drop_adapter(layer)
+    vars(module).pop("peft_config", None)
 
 
 def folded_weights(layer: Module) -> dict[str, Tensor]:

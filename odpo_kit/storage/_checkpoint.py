@@ -27,7 +27,7 @@ from ..models._saving import write_model
 from ..sampling._sampler import TorchSampler
 from ._archive import KeptState, cache_tree
 from ._layout import link_or_copy, seal
-from ._segments import write_logs
+from ._segments import write_cache, write_logs
 from ..training._held_out import HeldOut
 from ..training._loop import Loop
 
@@ -77,6 +77,7 @@ class Checkpoint:
         for file in [file for files in self.spilled.values() for file in files]:
             nearer = earlier / file.name if earlier else file  # more likely to be on the same disk
             link_or_copy(nearer if nearer.exists() else file, folder / file.name)
+        cache_files, cache = write_cache(folder, training.cache, earlier)
         record = {
             "run_id": self.run_id,
             "step": training.step,
@@ -91,7 +92,8 @@ class Checkpoint:
             "model": self._model_record(),
             "arguments": _arguments(self.loop, self.held_out, [name for name, _ in self.state.callbacks]),
             "trackers": self.trackers,
-            "trees": {name: write_tree(folder, name, value) for name, value in self._trees().items()},
+            "trees": {name: write_tree(folder, name, value) for name, value in self._trees(cache).items()},
+            "cache": cache_files,
             "logs": write_logs(folder, self.history, earlier),
             "entry": self.history.entries[-1].id,
             "kept": list(self.spilled),
@@ -133,7 +135,7 @@ class Checkpoint:
             "fingerprint": fingerprint(self.state.training.weights),
         }
 
-    def _trees(self) -> dict[str, object]:
+    def _trees(self, cache: Mapping[str, bytes]) -> dict[str, object]:
         training = self.state.training
         models = self.loop.models
         inner = unwrapped(self.policy)
@@ -144,6 +146,6 @@ class Checkpoint:
         return {
             "optimizer": training.learner,
             "policy": {"weights": training.weights if has_adapter(inner) else None, "buffers": buffers},
-            "reference": {"first": first, "moved": training.reference, "cache": cache_tree(training.cache)},
+            "reference": {"first": first, "moved": training.reference, "cache": cache_tree(cache)},
             "callbacks": list(self.state.callbacks),
         }

@@ -16,7 +16,7 @@ import torch
 from ..errors import ConfigError, DataError, ModelError, StorageError
 from ..judging._recipes import judge_from_recipe
 from ..models._adapters import restore_carried
-from ..models._copies import has_adapter, unwrapped
+from ..models._copies import drop_adapter, has_adapter, unwrapped
 from ..models._loading import Model, adopt_stop_tokens, load_model, loading
 from ..models._pair import Models, Origin
 from ..models._provenance import Provenance, Weights, own_weights
@@ -45,6 +45,9 @@ def _with_adapter(stored: Stored, given: Any) -> dict[str, Any]:
 
     record = stored.record["model"]
     model = _loaded_again(record["base"], "model", **_attention(stored)) if given is None else load_model(given)
+    was_wrapped = has_adapter(model) and unwrapped(model) is model and record["adapter"] == "peft"
+    if was_wrapped and not record["merged_first"]:  # by an earlier session, which was given this same object
+        drop_adapter(model)
     if record.get("carried") and not record["merged_first"]:
         restore_carried(model, stored.path, record["carried"])
     if has_adapter(model) and not record["merged_first"]:

@@ -26,7 +26,7 @@ from ..models._provenance import Weights, own_weights
 from ..records._groups import Position
 from ._archive import KeptState, cache_of
 from ._layout import FORMAT, STATE, checkpoints_in, is_checkpoint, previous_of
-from ._segments import FORMAT_1_FILES, read_logs
+from ._segments import FORMAT_1_FILES, read_cache, read_logs
 from ..training._state import TrainingState
 
 # %% ../../nbs/storage/stored.ipynb #18bd0661
@@ -101,13 +101,15 @@ class Stored:
 
     def state(self, weights: Weights | None = None) -> KeptState:
         """Its state. That of a fully trained model lacks the weights, unless they are given."""
+        with _reading(self.path):
+            cache = read_cache(self.path, self.record.get("cache", []))
         training = TrainingState(
             step=self.record["step"],
             position=Position(*self.record["position"]),
             weights=weights or self.trees["policy"]["weights"] or {},
             learner=self.trees["optimizer"],
             reference=self.trees["reference"]["moved"],
-            cache=cache_of(self.trees["reference"]["cache"]),
+            cache=cache | cache_of(self.trees["reference"]["cache"]),
         )
         return KeptState(training, self.trees["callbacks"])
 

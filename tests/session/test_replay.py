@@ -382,7 +382,7 @@ def test_a_session_that_was_left_half_restored_can_only_go_back(monkeypatch, tmp
     for call in (session.step, session.snapshot, lambda: session.set(beta=0.5), lambda: session.save(tmp_path)):
         with pytest.raises(StateError, match="failed partway"):
             call()
-    with pytest.warns(OdpoWarning, match="not those of any step"):
+    with pytest.raises(StateError, match="failed partway"):
         session.save_pretrained(tmp_path)
     session.rewind(3)
     assert_state(session, states[3])

@@ -402,6 +402,18 @@ def test_logs_are_on_the_disk_once_however_many_checkpoints_hold_them(tmp_path, 
     assert_same_run(Session.load(tmp_path, **CODE), outcome(session))
 
 
+def test_the_references_log_probs_are_on_the_disk_once_too_and_a_copy_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("odpo_kit.storage._segments._PAIRS", 3)
+    session = tiny.session(dataset=runs.PAIRS, judge=None, batch_size=2, output_dir=tmp_path / "run", save_steps=1)
+    session.run(4)
+    files = list(tmp_path.glob("run/checkpoint-*/reference-*.parquet"))
+    assert len(files) == 0 + 1 + 2 + 2 and len({file.stat().st_ino for file in files}) == 2
+    copy = shutil.copytree(tmp_path / "run" / "checkpoint-4", tmp_path / "copy")
+    shutil.rmtree(tmp_path / "run")
+    loaded = Session.load(copy, dataset=runs.PAIRS, output_dir=None)
+    assert len(loaded._loop.state().cache) == 7 and loaded._loop.state().cache == session._loop.state().cache
+
+
 def test_a_segment_that_was_rewound_into_is_written_anew_and_links_may_fail(tmp_path, monkeypatch):
     monkeypatch.setattr("odpo_kit.storage._segments._STEPS", 2)
     monkeypatch.setattr("os.link", lambda *_: (_ for _ in ()).throw(OSError("Invalid cross-device link")))

@@ -13,9 +13,10 @@ def nbdev(command):
     subprocess.run([Path(sys.executable).with_name(f"nbdev-{command}")], check=True)
 
 
-def copy_prompts():
-    shutil.rmtree("odpo_kit/recipes/prompts", ignore_errors=True)
-    shutil.copytree("nbs/recipes/prompts", "odpo_kit/recipes/prompts")
+def copy_recipe_files():
+    for name in ("prompts", "files"):
+        shutil.rmtree(f"odpo_kit/recipes/{name}", ignore_errors=True)
+        shutil.copytree(f"nbs/recipes/{name}", f"odpo_kit/recipes/{name}")
 
 
 def copy_tutorials():
@@ -44,7 +45,7 @@ for module in Path("odpo_kit").rglob("*.py"):
 nbdev("export")
 nbdev("clean")
 runpy.run_path(str(Path(__file__).with_name("copy_assets.py")))
-copy_prompts()
+copy_recipe_files()
 copy_tutorials()
 # In a process of its own, since it imports the package that was just written.
 subprocess.run([sys.executable, Path(__file__).with_name("api_page.py")], check=True)
