@@ -119,7 +119,8 @@ def fit_vocabulary(model: PreTrainedModel, saved: Mapping[str, Tensor]) -> None:
 # %% ../../nbs/models/loading.ipynb #25203d7e
 def adopt_stop_tokens(model: PreTrainedModel, name: str, revision: str | None = None) -> None:
     """Have `model` stop at the tokens that are stored in `name`, if any are."""
-    if stored := stored_stop_ids(name, revision):
+    stored = stored_stop_ids(name, revision)
+    if stored and stored != listed_stop_ids(model.generation_config):
         model.generation_config.eos_token_id = stored
 
 

@@ -49,9 +49,8 @@ def main():
                 session.step()
                 size = megabytes(folder)
                 save = median(seconds(session.save) for _ in range(5))
-                print(
-                    f"| {name} | {mark:,} | {size:.1f} | {size * 1000 / mark:.1f} | {save * 1000:.0f} | {resuming:.1f} |"
-                )
+                figures = [f"{size:.1f}", f"{size * 1000 / mark:.1f}", f"{save * 1000:.0f}", f"{resuming:.1f}"]
+                print(f"| {name} | {mark:,} | {' | '.join(figures)} |")
             session.close()
 
 

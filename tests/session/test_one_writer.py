@@ -332,7 +332,7 @@ def test_logits_that_are_not_finite_are_an_error_that_names_the_overflow(kind, v
 def test_float16_at_a_learning_rate_of_1_ends_with_that_error_and_never_a_kl_of_0():
     model = tiny.model(hidden_size=64, intermediate_size=256)
     session = tiny.session(model, precision="float16", learning_rate=1, eval_dataset=["A", "It is"], eval_steps=1)
-    with pytest.raises(StateError, match="overflowed.*float16"):
+    with pytest.raises(StateError, match=r"overflowed.*float16"):
         session.run(40)
     assert (session.history.get("eval_kl", session.history.step).dropna() > 0).all()
 

@@ -10,7 +10,8 @@ CELL = """
 from odpo_kit import HumanJudge
 from tests import tiny
 
-session = tiny.session(dataset=[*tiny.PROMPTS, "We saw", "So"], judge=HumanJudge(), output_dir="labelled", resume=True, max_steps=3)
+prompts = [*tiny.PROMPTS, "We saw", "So"]
+session = tiny.session(dataset=prompts, judge=HumanJudge(), output_dir="labelled", resume=True, max_steps=3)
 session.start()
 session.dashboard()
 """
