@@ -105,7 +105,10 @@ class Drive:
                     if self.mailbox:
                         Server(self.session, stepper, self.mailbox).serve()
                     wishes = loop.processes.each(lambda: "stop" if self.signals.number else self.control.asked)
-                    if "stop" in wishes or self.goal.reached(loop):
+                    if "stop" in wishes:
+                        return False
+                    if self.goal.reached(loop):
+                        stepper.forget_verdicts()  # a kill may have left those of the last step
                         return False
                     if "pause" in wishes or (self.once and loop.step > first):
                         return True

@@ -132,10 +132,13 @@ class Stepper:
         if store.folder:
             assembly.recorder.catch_up(quick=True)  # what callbacks did to the weights is part of the step
         store.flush()
-        if store.verdicts:
-            store.verdicts.clear()
+        self.forget_verdicts()
         if store.folder and _is_due(assembly.loop.step, assembly.loop.config.save_steps):
             self.save()
+
+    def forget_verdicts(self) -> None:
+        if verdicts := self.assembly.store.verdicts:
+            verdicts.clear()
 
     def save(self, where: str | os.PathLike[str] | None = None) -> Path:
         """Write a checkpoint, and tell the callbacks."""
