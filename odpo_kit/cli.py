@@ -11,6 +11,7 @@ import itertools
 import shutil
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -103,7 +104,9 @@ def _train(file: Path, overrides: Sequence[str]) -> None:
     settings = read_settings(_run_file(file), overrides)
     from odpo_kit.experiments._training import train  # late, since it loads torch
 
-    train(settings)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"\nodpo-kit: warning: {message}", file=sys.stderr)
+        train(settings)
 
 # %% ../nbs/cli.ipynb #83b4877b
 def _steps(text: str) -> int:
@@ -149,7 +152,13 @@ def _parser() -> argparse.ArgumentParser:
 # %% ../nbs/cli.ipynb #c5c1ef6d
 def _main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    options = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["train"] and {"-h", "--help"} & set(words):  # after the file, argparse would pass it on
+        words = ["train", "--help"]
+    parser = _parser()
+    if words[:1] == ["train"] and words[1:] != ["--help"] and "".join(words[1:2]).startswith("-"):
+        parser.error("the run file comes first: odpo-kit train RUN.yaml --key value")
+    options = parser.parse_args(words)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what a terminal cannot show
     try:

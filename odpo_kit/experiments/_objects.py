@@ -19,7 +19,7 @@ import odpo_kit.callbacks as callbacks
 import odpo_kit.sampling as sampling
 from ..config import _ALL_OPTIONS, Config
 from ..data import load_pairs, load_prompts
-from ..errors import ConfigError, OdpoError, _suggest
+from ..errors import ConfigError, ModelError, OdpoError, _suggest
 from ..hooks import Callback
 from ..judging import LLMJudge, OpenAIJudge, RewardModel, Rewards
 from ..sampling import Sampler
@@ -94,7 +94,10 @@ def _judge(setting: object) -> Any:
         found = _imported(setting)
         return _called(found, {}, setting) if isinstance(found, type) else found
     if isinstance(setting, str):
-        return RewardModel(setting)
+        try:
+            return RewardModel(setting)
+        except ModelError as error:
+            raise ModelError(f"{error} If the judge is a function of yours, write module:function.") from error
     kinds = [kind for kind in _JUDGES if isinstance(setting, dict) and kind in setting]
     if not isinstance(setting, dict) or len(kinds) != 1:
         raise ConfigError(
@@ -124,6 +127,9 @@ def _dataset(setting: object, where: str, online: bool) -> Any:
 def _lora(setting: object) -> Any:
     from peft import LoraConfig
 
+    for name, value in setting.items() if isinstance(setting, dict) else ():
+        if type(getattr(LoraConfig, str(name), None)) in (int, float) and not isinstance(value, int | float):
+            raise ConfigError(f"lora's {name} must be a number; got {value!r}.")
     try:
         return _called(LoraConfig, {} if setting is True else setting, "lora")
     except OdpoError:
@@ -148,7 +154,9 @@ def session_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("lora") not in (None, False):
         keywords["peft_config"] = _lora(settings["lora"])
     optimizer = settings.get("optimizer")
-    keywords["optimizer"] = _imported(optimizer) if _names_code(optimizer) else optimizer
+    if optimizer is not None and not _names_code(optimizer):
+        raise ConfigError("optimizer must be module:function, such as torch.optim:SGD. Leave it out for AdamW.")
+    keywords["optimizer"] = optimizer and _imported(optimizer)
 
     listed = settings.get("callbacks")
     named = [{name: each} for name, each in listed.items()] if isinstance(listed, dict) else _as_list(listed)

@@ -50,15 +50,17 @@ class _Dumper(yaml.SafeDumper):
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
 
 
-def read_yaml(text: str, name: str) -> Any:
+def read_yaml(text: str | bytes, name: str) -> Any:
     """The value of `text`, which errors call `name`."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(
-            f"{name}{line}: {error.problem}. Write `key: value`, each key once, and indent with spaces."
+            f"{name}{line}: {error.problem}. Write `key: value`, each key once, with plain spaces and no tabs."
         ) from None
+    except yaml.reader.ReaderError:
+        raise ConfigError(f"{name} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{name} is not YAML that can be read: {error}") from None
 

@@ -8,7 +8,7 @@ __all__ = ['State', 'States', 'Around', 'CallbackList']
 # %% ../../nbs/hooks/callback_list.ipynb #6b643571
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -73,7 +73,7 @@ def _own_copy(callback: Callback) -> Callback:
     vars(other).update(copy.deepcopy(vars(callback), shared))
     return other
 
-
+# %% ../../nbs/hooks/callback_list.ipynb #0595551e
 class CallbackList:
     """Owns the callbacks, and knows which have started."""
 
@@ -127,6 +127,16 @@ class CallbackList:
         """As `states`, asking only the callbacks that a replay calls."""
         each = zip(self.names, self.callbacks, self.started, strict=True)
         return [(name, one.state_dict() if started and one.replayable else None) for name, one, started in each]
+
+    def loose_states(self) -> dict[int, State]:
+        """Copies of the states that no replay makes, by the callback's index."""
+        loose = [index for index, callback in enumerate(self.callbacks) if not callback.replayable]
+        return {index: _early_state(self.callbacks[index]) for index in loose}
+
+    def restore_loose(self, states: Mapping[int, State]) -> None:
+        for index, state in states.items():
+            if state:
+                self.callbacks[index].load_state_dict(cloned(state, to_cpu=False))
 
     def restore_start(self, index: int, step: int) -> int | None:
         """Give one the state that `on_start` left it, and return the step of that. None if it must start again."""

@@ -145,9 +145,11 @@ class Drive:
         return stack.enter_context(bar)
 
     def _show(self, bar: "tqdm[Never] | None", step: Step) -> None:
+        loop = self.assembly.loop
+        last = self.goal.last_step(loop)
         if bar is not None:
+            bar.total = last and bar.n + 1 + max(0, last - loop.step)  # an edit may have moved the end
             shown = {short: f"{step.metrics[name]:.2f}" for name, short in _ON_THE_BAR.items() if name in step.metrics}
             bar.set_postfix(shown, refresh=False)
             bar.update()
-        loop = self.assembly.loop
-        self.assembly.callbacks.tell("on_progress", self.session, "train", loop.step, self.goal.last_step(loop))
+        self.assembly.callbacks.tell("on_progress", self.session, "train", loop.step, last)

@@ -32,6 +32,7 @@ class Goal:
     step: int | None
     epoch: float | None
     until: Until | None
+    is_bare: bool = False  # no limit was given
 
     @classmethod
     def of(
@@ -53,21 +54,25 @@ class Goal:
             last = config.max_steps
             if last is not None and last <= loop.step:
                 _warn(f"The run is already at max_steps ({last}). Raise it with set(), or ask for a number of steps.")
-        if last is None and epochs is None and until is None:
-            if resumable and _epoch(loop) >= 1:
+        if steps is None and epochs is None and until is None:
+            if last is None and resumable and _epoch(loop) >= 1:
                 _warn(
                     "The run has already done its first epoch. Set max_steps, or ask for a number of steps or epochs."
                 )
-            return cls(loop.step, None, 1 if resumable else _epoch(loop) + 1, None)
+            return cls(loop.step, None, 1 if resumable else _epoch(loop) + 1, None, is_bare=True)
         return cls(loop.step, last, None if epochs is None else _epoch(loop) + epochs, until)
 
     def reached(self, loop: Loop) -> bool:
+        if self.is_bare and loop.config.max_steps:
+            return loop.step >= loop.config.max_steps
         if self.step is not None and loop.step >= self.step:
             return True
         return self.epoch is not None and _epoch(loop) >= self.epoch - 1e-9
 
     def last_step(self, loop: Loop) -> int | None:
         """The step at which the run will end, if that can be known."""
+        if self.is_bare and loop.config.max_steps:
+            return loop.config.max_steps
         rows = loop.loader.feed.length
         if self.epoch is None or rows is None:
             return self.step

@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from ..config import Config, _plain
 from ..data._feed import place_of
-from ..errors import ConfigError, ModelError
+from ..errors import ConfigError, DataError, ModelError
 from ..history._history import History
 from ..history._options import options_entries
 from ..judging._rewards import name_of
@@ -56,7 +56,7 @@ def _check_same_adapter(arguments: Arguments, last: Mapping[str, Any], stored: S
     now = arguments.as_data()["adapter"]
     had_none = last["adapter"] is None if last else stored.record["model"]["adapter"] == "none"
     if (now and had_none) or (not now and last.get("adapter")):
-        raise ConfigError(f"The run in output_dir began {'without' if now else 'with'} a peft_config. {_ELSEWHERE}")
+        raise ConfigError(f"The run in output_dir began {'without' if now else 'with'} a new adapter. {_ELSEWHERE}")
     for name, before in (last.get("adapter") or {}).items():
         if name != "peft_version" and now.get(name, before) != before:
             raise ConfigError(f"The run's adapter has {name}={before!r}, not {now[name]!r}. {_ELSEWHERE}")
@@ -89,7 +89,8 @@ def _code_arguments(arguments: Arguments, last: Mapping[str, Any], then: Stored)
     for name, code in given.items():
         was = in_force.get(name, {}).get("was", "").partition("#")[0]
         now = code if isinstance(code, str) else "the default" if code is None else name_of(code)
-        if was and was != now:
+        is_meant = name == "judge" and last and not is_same_judge
+        if was and was != now and not is_meant:
             warnings.append(f"The run's {name} was {was}, which this script does not give. It goes on with {now}.")
     return given, warnings
 
@@ -98,9 +99,7 @@ def _begun(arguments: Arguments, folder: Path) -> tuple[Assembly, list[str]]:
     run_id = run_id_of(folder) or RunIdentity().run_id
     warnings = []
     if holds_run(folder):
-        warnings.append(
-            "The run in output_dir left no state to go on from. It begins again, and its logs are set aside."
-        )
+        warnings.append("The run in output_dir has nothing to go on from. It begins again, and its logs are set aside.")
     return assemble(arguments, RunIdentity(run_id, seen=FolderMark.of(folder), resumable=True)), warnings
 
 
@@ -126,7 +125,7 @@ def _loading_of(arguments: Arguments, folder: Path) -> tuple[Loading, list[str]]
         )
     return Loading(recovery, step, given | _changed_options(arguments, last, recovery), past_losses, marks), warnings
 
-
+# %% ../../nbs/session/resuming.ipynb #0b139fd7
 def resume_assembly(arguments: Arguments) -> tuple[Assembly, list[str]]:
     """The parts of the run in `output_dir`, and what the user must be warned of."""
     config = arguments.config
@@ -139,8 +138,15 @@ def resume_assembly(arguments: Arguments) -> tuple[Assembly, list[str]]:
 
     if isinstance(arguments.model, Module):  # its weights are about to be replaced
         TRAINED_BY.pop(unwrapped(arguments.model), None)
-    loading, warnings = _loading_of(arguments, folder.path)
-    parts, identity, of_replay = loaded_parts(loading)
+    try:
+        loading, warnings = _loading_of(arguments, folder.path)
+        parts, identity, of_replay = loaded_parts(loading)
+    except (ConfigError, DataError, ModelError):
+        if (
+            isinstance(arguments.model, Module) or recover(folder.path).last_logged
+        ):  # loading may have changed an object
+            raise
+        return _begun(arguments, folder.path)
     stored = loading.recovery.stored
     assembly = reassembled(parts, replace(identity, started_with=arguments.as_data(), resumable=True))
     entries = parts.history.journal.entries

@@ -465,9 +465,6 @@ class Session(Run):
             session.start(100)
             session.stop()
         """
-        self._stop(wait, saving=True)
-
-    def _stop(self, wait: bool, saving: bool) -> None:
         control = self._control
         in_callback = control.turns.mine
         control.ask("stop", wait)
@@ -475,9 +472,9 @@ class Session(Run):
             with self._turn(borrow=self.status == "idle"):
                 if self.status != "idle":
                     end(self._stepper)
-                elif saving and not in_callback:
+                elif not in_callback and self._loop.processes.count == 1:  # of several, not all may get here
                     save_changes(self._stepper)
-                    control.report_by_hand(None)
+                    control.report_by_hand("running" if control.by_hand == "running" else None)
         unguard_background()
         if queue := label_queue(self.judge):
             queue.withdraw()
@@ -723,7 +720,7 @@ class Session(Run):
         if self._closed:
             return
         try:
-            self._stop(wait=True, saving=self._loop.processes.count == 1)  # of several, not all may get here
+            self.stop()
         except FolderTaken as error:
             _warn(f"The session is closed without saving. {error}")
         with self._turn("close()") as assembly:

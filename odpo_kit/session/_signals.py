@@ -17,7 +17,6 @@ from typing import Any, Self
 
 from ..models._processes import Processes
 from ._control import Control, in_background
-from ._waiting import GivenUp
 from ..training._interrupts import SIGNALS
 
 # %% ../../nbs/session/signals.ipynb #e5d7997d
@@ -48,7 +47,6 @@ class SignalGuard:
         self.number: int | None = None
         self._control = control
         self._alone = processes.count == 1
-        self._process = os.getpid()
         self._before: dict[int, Any] = {}
         self._is_armed = False
         self._is_nudge = False
@@ -76,22 +74,22 @@ class SignalGuard:
             if self._control.patience.is_over:
                 self._is_nudge = True
                 signal.pthread_kill(threading.main_thread().ident or 0, max(self._before))
-                return
+
+    def displaced(self, number: int) -> object:
+        return self._before[number]
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        waits_for_judge = self._control.turns.waits_for_judge
-        if os.getpid() != self._process:
-            _step_aside(self._before[number], number)
-        elif self._is_nudge:
+        patience = self._control.patience
+        if self._is_nudge:
             self._is_nudge = False
-            if waits_for_judge:
-                raise GivenUp
+            patience.cut()
         elif self.number is None:
             self.number = number
+            patience.is_cut = self._is_armed
             if self._is_armed and self._alone:
                 raise KeyboardInterrupt
-            if waits_for_judge:
-                raise GivenUp
+            if self._is_armed:
+                patience.cut()
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
 
@@ -113,11 +111,13 @@ class _BackgroundHandler:
 
     def __init__(self) -> None:
         self.before = signal.getsignal(signal.SIGTERM)
-        self._process = os.getpid()
         self._is_leaving = False
 
+    def displaced(self, number: int) -> object:
+        return self.before
+
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        going = in_background() if os.getpid() == self._process else []
+        going = in_background()
         if not going:
             _step_aside(self.before, number)
         elif callable(self.before) or not self._is_leaving:

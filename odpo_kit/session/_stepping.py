@@ -9,7 +9,7 @@ __all__ = ['Stepper', 'finish', 'end', 'save_changes', 'stepping_by_hand', 'keep
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -63,11 +63,11 @@ class Stepper:
             made_state = assembly.callbacks.start(self.run, around=assembly.recorder.noting_call)
         if store.folder:
             assembly.recorder.catch_up(quick=True)
-        store.flush("always" if made_state else "if needed")
+        store.flush("always" if any(assembly.loop.processes.each(lambda: made_state)) else "if needed")
         if _lacks_evaluation(assembly.history, assembly.loop.config):
             self._evaluate()
             self._keep()
-        elif store.identity.resumable and not store.is_saved and self._lacks_checkpoint():
+        elif store.identity.resumable and self._lacks_checkpoint():
             self.save()
 
     def next_pairs(self) -> Batch:
@@ -78,12 +78,17 @@ class Stepper:
         """The order of things. The checkpoint comes last, so that it holds all that the step did."""
         assembly = self.assembly
         history = assembly.history
-        with HeldInterrupt() as hold:
+        with HeldInterrupt() as hold, assembly.store.in_step():
             step = assembly.recorder.update(batch, hold)
             assembly.callbacks.tell("on_step", self.run, dict(step.metrics), around=assembly.recorder.noting_call)
+        if assembly.store.folder:
+            assembly.recorder.catch_up(quick=True)  # what callbacks did to the weights is part of the step
+            if assembly.store.flushed_step == history.step:  # one of them saved, before the others had their turn
+                assembly.store.flush()
         check_health(history.log, history.step)
         if _is_due(history.step, assembly.loop.config.eval_steps):
-            self._evaluate()
+            with assembly.store.in_step():
+                self._evaluate()
         self._keep()
         return replace(step, metrics=dict(history.log.rows[-1]))
 
@@ -94,7 +99,7 @@ class Stepper:
 
         def ask_and_keep() -> Any:
             answer = ask()
-            if verdicts and self.assembly.store.has_written:
+            if verdicts and self.assembly.store.has_written and not self.control.patience.is_cut:
                 verdicts.keep(key, answer)
             return answer
 
@@ -110,14 +115,18 @@ class Stepper:
             by_set = assembly.evaluator.evaluate(assembly.parts.held_out, None, None, {})
             assembly.callbacks.tell("on_progress", self.run, "evaluate", rows, rows)
             metrics = together(by_set).metrics
-            before = log.snapshot()
+            before = assembly.before_evaluation = assembly.evaluation_state()
             try:
                 assembly.history.add_metrics(metrics)
                 log.add("evaluations", evaluation_rows(assembly.history.step, by_set))
                 assembly.callbacks.tell("on_evaluate", self.run, dict(metrics))
             except (KeyboardInterrupt, GivenUp, JudgeError):  # a callback's figures are missing, so it is done again
-                log.restore(replace(before, tables={**before.tables, "events": log.tables["events"]}))
+                assembly.restore_evaluation(before)
                 raise
+            finally:
+                assembly.before_evaluation = None
+        if assembly.store.folder:
+            assembly.recorder.catch_up(quick=True)
 
     def _lacks_checkpoint(self) -> bool:
         loop = self.assembly.loop
@@ -129,8 +138,6 @@ class Stepper:
     def _keep(self) -> None:
         assembly = self.assembly
         store = assembly.store
-        if store.folder:
-            assembly.recorder.catch_up(quick=True)  # what callbacks did to the weights is part of the step
         store.flush()
         self.forget_verdicts()
         if store.folder and _is_due(assembly.loop.step, assembly.loop.config.save_steps):
@@ -144,7 +151,10 @@ class Stepper:
         """Write a checkpoint, and tell the callbacks."""
         assembly = self.assembly
         assembly.recorder.catch_up()
-        with consulting(None):
+        with consulting(None), ExitStack() as afterwards:
+            if assembly.before_evaluation and self.control.turns.waits_for_judge:  # half of one is not saved
+                afterwards.callback(assembly.restore_evaluation, assembly.evaluation_state())
+                assembly.restore_evaluation(assembly.before_evaluation)
             return assembly.store.save(where, on_save=partial(assembly.callbacks.tell, "on_save", self.run))
 
 # %% ../../nbs/session/stepping.ipynb #83cb9918
@@ -152,7 +162,7 @@ def finish(stepper: Stepper) -> None:
     """Save a run that has stopped, and tell the callbacks unless it is only pre-empted."""
     store = stepper.assembly.store
     with store.writing():
-        if store.is_saved:
+        if stepper.assembly.loop.processes.on_main(lambda: store.is_saved):
             store.prune()
         elif store.folder:
             stepper.save()
@@ -178,15 +188,16 @@ def save_changes(stepper: Stepper) -> None:
     folder = store.folder
     if folder is None or assembly.loop.partial_update:
         return
-    assembly.recorder.catch_up_with_own()
-    if not store.has_changes:
+    if store.has_written and assembly.loop.processes.count == 1:
+        assembly.recorder.catch_up_with_own()
+    if not assembly.loop.processes.on_main(lambda: store.has_changes):
         return
     if not store.has_written and assembly.loop.processes.on_main(lambda: folder.has_other_steps(assembly.history)):
         _warn("This session's changes are not saved, since the folder has later steps. save() would set those aside.")
     else:
         stepper.save()
 
-
+# %% ../../nbs/session/stepping.ipynb #a5552aaa
 @contextmanager
 def stepping_by_hand(stepper: Stepper) -> Iterator[Stepper]:
     """Surrounds a step that no run drives."""

@@ -9,10 +9,12 @@ __all__ = ['Lineage', 'place_in_run', 'place_for']
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from ..errors import StorageError, _warn
+from ..history._history import History
 from ..models._saving import fresh_name
 from ._claim import run_id_of
 from ._debris import clear_debris
@@ -50,11 +52,18 @@ def _make_way(path: Path) -> None:
     _warn(f"{str(path)!r} held a checkpoint of another session. It is now in {aside.name}/ there.")
 
 # %% ../../nbs/storage/placing.ipynb #4041347c
-def place_in_run(folder: Path, step: int) -> Path:
-    """Where the checkpoint of `step` goes in its run's own folder."""
+def _has_other_weights(path: Path, history: History) -> bool:
+    """Whether the weights have been changed from outside since that checkpoint of the present step."""
+    saved_at = (read_json(path / STATE) or {}).get("entry")
+    since = takewhile(lambda entry: entry.id != saved_at and entry.step == history.step, history.journal.entries[::-1])
+    return any(entry.kind == "outside" for entry in since)
+
+
+def place_in_run(folder: Path, history: History) -> Path:
+    """Where a checkpoint of the present goes in its run's own folder."""
     clear_debris(folder)
-    path = folder / f"checkpoint-{step}"
-    if not is_checkpoint(path):
+    path = folder / f"checkpoint-{history.step}"
+    if not is_checkpoint(path) or _has_other_weights(path, history):
         set_aside(folder, [path])
     return path
 

@@ -142,6 +142,14 @@ def recover(where: str | os.PathLike[str], step: object = None) -> Recovery:
             "Begin it again with Session(..., resume=True)."
         )
     stored = Stored.read(_state_for(states, journal, step).path if states else path)
+    recovery = _recovered(stored, folder, journal)
+    later = [state for state in states if isinstance(step, Integral) and state.step > int(step) > recovery.history.step]
+    if later:  # it carries the state after a change from outside, which the journal cannot pass
+        return _recovered(Stored.read(later[-1].path), folder, journal)
+    return recovery
+
+
+def _recovered(stored: Stored, folder: Path, journal: Sequence[Entry]) -> Recovery:
     history = stored.history()
     ids = [entry.id for entry in journal]
     if stored.record.get("entry") not in ids:

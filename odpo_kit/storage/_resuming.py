@@ -199,5 +199,6 @@ def check_data(stored: Stored, loop: Loop) -> None:
     if not feed.is_known_by(data["fingerprint"], position, data["witness"] if same_order else None):
         raise DataError(
             f"This is another dataset than the checkpoint's, which had {data['rows'] or 'a stream of'} rows. "
-            "Pass the same one. To go on with new data, start from the weights: Session(checkpoint, new_data, ...)."
+            "Pass the same one, read in the same way. For other data, begin a new run in another output_dir; "
+            "its model can be this checkpoint."
         )

@@ -163,6 +163,8 @@ class RunStore:
         )
         self.writer = CheckpointWriter(parts, identity, self.trackers, self.output_dir)
         self.has_written = False
+        self.flushed_step: int | None = None
+        self._is_in_step = False
         self._tracked_row = rows[-1] if rows else None
         self._saved: _Moment | None = None  # at the last checkpoint that it wrote in the run's folder
         is_recovered = identity.resumable and identity.checkpoint  # and so may have steps that no checkpoint has
@@ -206,6 +208,7 @@ class RunStore:
                 if needed and restart_point != "never" and not self._parts.loop.partial_update:
                     self.writer.write_restart_point(folder.path)
                 self._processes.on_main(lambda: self._write_logs(folder))
+                self.flushed_step = history.step
 
     def _write_logs(self, folder: RunFolder) -> None:
         folder.flush(self._parts.history)
@@ -215,9 +218,24 @@ class RunStore:
         with writing(folder.path):
             folder.claim.note(**facts)
 
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Surrounds a step that is not whole yet, so that an edit by a callback does not write it down as whole."""
+        try:
+            self._is_in_step = True
+            self.flushed_step = None
+            yield
+        finally:
+            self._is_in_step = False
+
     def flush_alone(self) -> None:
         """Flush without the other processes, if this session is the folder's writer and that only appends."""
-        if self.folder and self.folder.claim.is_ours and self.folder.follows(self._parts.history):
+        if (
+            self.folder
+            and not self._is_in_step
+            and self.folder.claim.is_ours
+            and self.folder.follows(self._parts.history)
+        ):
             with undisturbed():
                 self.folder.flush(self._parts.history)
 
@@ -241,7 +259,7 @@ class RunStore:
     def _save_in_run(self, folder: Path, on_save: Callable[[Path], None]) -> Path:
         is_empty = self._processes.on_main(lambda: not states_in(folder))
         self.flush("never" if is_empty else "if needed")
-        path = self._processes.on_main(lambda: place_in_run(folder, self._parts.loop.step))
+        path = self._processes.on_main(lambda: place_in_run(folder, self._parts.history))
         self.writer.write(path)
         on_save(path)
         self.note_saved()

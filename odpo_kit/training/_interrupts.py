@@ -6,11 +6,13 @@
 __all__ = ['SIGNALS', 'Handler', 'HeldInterrupt', 'undisturbed']
 
 # %% ../../nbs/training/interrupts.ipynb #2faeec40
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any, Protocol, runtime_checkable
 
 # %% ../../nbs/training/interrupts.ipynb #fe3157a3
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -40,6 +42,9 @@ class HeldInterrupt:
         """From now on, a second Ctrl-C gets through."""
         self._firm = False
 
+    def displaced(self, number: int) -> object:
+        return self._handlers[number]
+
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._held.append(number)
         if self._held.count(signal.SIGINT) > 1 and not self._firm:
@@ -64,3 +69,21 @@ def undisturbed() -> Iterator[None]:
         hold.begin()
         hold.loosen()
         yield
+
+# %% ../../nbs/training/interrupts.ipynb #f91bd16e
+@runtime_checkable
+class _StandsIn(Protocol):
+    def displaced(self, number: int) -> Any:
+        """The handler that was in place before its own."""
+
+
+def _restore_handlers() -> None:
+    for number in SIGNALS:
+        handler = signal.getsignal(number)
+        while isinstance(owner := getattr(handler, "__self__", handler), _StandsIn):
+            handler = owner.displaced(number)
+            signal.signal(number, handler)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_handlers)

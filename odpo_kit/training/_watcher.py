@@ -49,7 +49,8 @@ class WeightWatcher:
         """Whether the weights have other values than at the last look, in a model that is still built as it was."""
         now = Stamps.of(self._models.policy, self._models.ref_model)
         same_build = now.trained.identities == self._known.trained.identities and now.frozen == self._known.frozen
-        return same_build and now != self._known
+        is_cast = any(weight.dtype.itemsize < 4 for weight in trained(self._models.policy).values())
+        return same_build and not is_cast and now != self._known
 
     def changes(self, *, quick: bool = False) -> Changes:
         """What has happened since the last look. What a `quick` one misses, the next full one finds."""

@@ -16,7 +16,8 @@ from odpo_kit import Session
 from odpo_kit.history import _history
 from odpo_kit.history._journal import Journal
 from odpo_kit.session._recorder import Recorder
-from odpo_kit.storage._folder import RunFolder
+from odpo_kit.storage._store import RunStore
+from odpo_kit.storage._verdicts import Verdicts
 from odpo_kit.training import _loop
 from odpo_kit.training._watcher import WeightWatcher
 from tests.benchmarks.sides import SHARED, workload
@@ -24,9 +25,9 @@ from tests.benchmarks.sides import SHARED, workload
 STEPS = 11
 WORK = {
     "the checksum after the update": [(_loop, "checksum")],
-    "the look for changes before it": [(Recorder, "catch_up"), (WeightWatcher, "accept")],
+    "the looks for changes before and after it": [(Recorder, "catch_up"), (WeightWatcher, "accept")],
     "the entry": [(_history, "update_body"), (Journal, "append")],
-    "the folder, with its other logs": [(RunFolder, "flush")],
+    "the folder, with its other logs": [(RunStore, "flush"), (Verdicts, "keep"), (Session, "_announce")],
 }
 spent = Counter()
 

@@ -63,6 +63,35 @@ def test_a_file_gives_the_run_of_the_same_session_and_the_same_command_goes_on(c
     assert "Going on from step 3" in printed.out and "5/5" in printed.err
 
 
+def test_a_start_prints_what_has_changed_and_a_finished_run_is_not_taken_for_another(capsys):
+    assert _main(["train", "run.yaml", "--max_steps", "1"]) == 0
+    before = {path: path.read_bytes() for path in Path("runs").rglob("*.*")}
+    assert _main(["train", "run.yaml", "--max_steps", "1", "--beta", "0.5"]) == 1
+    assert "has ended, with another beta" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path("runs").rglob("*.*")} == before
+    with Session.load("runs/run", judge=tiny.letters) as session:
+        session.set(temperature=1.2)
+    Path("runs/run").rename("moved")
+    assert _main(["train", "moved/resolved.yaml", "--max_steps", "2", "--beta", "0.5"]) == 0
+    printed = capsys.readouterr().out
+    assert all(line in printed for line in ("from step 1", "beta: 0.1 → 0.5", "temperature stays 1.2"))
+
+
+def test_variables_in_paths_are_filled_in(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    settings = read_settings(tmp_path / "run.yaml", ["--output_dir", "$SCRATCH/out", "--model", "${SCRATCH}/base"])
+    assert (settings["output_dir"], settings["model"]) == (str(tmp_path / "out"), str(tmp_path / "base"))
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"), [(["run.yaml", "--help"], 0, "RUN.yaml"), (["--beta", "1", "run.yaml"], 2, "first")]
+)
+def test_help_and_options_in_the_wrong_place(words, status, said, capsys):
+    with pytest.raises(SystemExit) as left:
+        _main(["train", *words])
+    assert left.value.code == status and said in "".join(capsys.readouterr())
+
+
 def test_the_resolved_file_has_every_option_and_gives_the_same_run_from_anywhere(monkeypatch, tmp_path):
     Path("mine_for_resolving.py").write_text("from tests.tiny import letters")
     assert (
@@ -133,6 +162,8 @@ def test_with_no_judge_a_file_trains_on_pairs():
         ("beta: 1e-5", "beta", 1e-5),
         ("beta: 5E-2  # a remark", "beta", 0.05),
         ("beta: .5", "beta", 0.5),
+        ("beta: '1e-5'", "beta", 1e-5),
+        ("metric_for_best_model: 柴伙苞皑柴伙苞皑", "metric_for_best_model", "柴伙苞皑柴伙苞皑"),
         ("max_steps: 1e3", "max_steps", 1000),
         ("max_steps: 10_000", "max_steps", 10_000),
         ("seed: 010", "seed", 10),
@@ -153,12 +184,16 @@ def test_values_mean_what_they_look_like(line, key, value):
     assert found == value and type(found) is type(value)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_windows_saves_it_reads_like_a_clean_one(encoding):
     clean = read_settings(Path("run.yaml").absolute())
     Path("run.yaml").write_text(f"# the café run, déjà vu\n{RUN}", encoding=encoding, newline="\r\n")
     assert read_settings(Path("run.yaml").absolute()) == clean
+
+
+def test_a_file_in_another_encoding_is_refused_and_not_guessed_at(capsys):
+    Path("run.yaml").write_text(f"# the café run\n{RUN}", encoding="cp1252")
+    assert _main(["train", "run.yaml"]) == 1 and "Save it as UTF-8" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -185,6 +220,13 @@ def test_a_file_as_windows_saves_it_reads_like_a_clean_one(encoding):
         ("", ["--beta", "0.1", "0.2"], "'0.2' follows no key"),
         ("", ["--beta.x", "1", "--batch_size.x", "1"], "has no keys"),
         ("", ["--model", "null"], "names no model"),
+        ("", ["--model", "./bse"], "no such folder"),
+        ("", ["--output_dir", ""], "Name a folder"),
+        ("output_dir: $NOT_SET_ANYWHERE/run", [], "any variable in it is set"),
+        ("output_dir: base", [], "holds a model"),
+        ("optimizer: adamw", [], "torch.optim:SGD"),
+        ("lora: {lora_dropout: 5%}", [], "must be a number"),
+        ("", ["--judge", "tests.tiny:letters()"], "write module:function"),
         ("#" * 1_000_000, [], "over 1 MB"),
     ],
     ids=lambda value: str(value)[:30],

@@ -38,6 +38,7 @@ def with_lora(model, **options):
     if model.config.model_type in ("mixtral", "qwen3_moe"):
         options["target_modules"] = ["q_proj", "v_proj"]
         options["lora_dropout"] = 0
+    torch.manual_seed(0)  # or the adapter, and with it the rounding, would depend on the tests before
     return get_peft_model(model, LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **options))
 
 

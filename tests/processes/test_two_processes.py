@@ -120,6 +120,12 @@ def test_a_checkpoint_of_one_process_resumes_on_two_and_the_reverse(sharding, ad
     assert_same(work.resume(folder, f"{sharding}-{adapter}", sharding), alone[adapter]["resumed"])
 
 
+def test_what_only_the_main_process_logs_or_keeps_does_not_part_the_two(together, folder):
+    assert Session.load(
+        folder / "differing", dataset=tiny.PROMPTS, judge=tiny.letters, callbacks=()
+    ).history.mine.item()
+
+
 def test_attaching_steers_two_processes_and_killing_one_ends_the_other(tmp_path):
     shared = dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
     command = [sys.executable, "-m", "tests.processes.work", "run_on", tmp_path]

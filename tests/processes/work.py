@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from odpo_kit import BEMACallback, Session, SyncRefModelCallback
+from odpo_kit import BEMACallback, Callback, Session, SyncRefModelCallback
 from odpo_kit.errors import StateError
 from odpo_kit.models._shards import whole
 from tests import tiny
@@ -139,6 +139,22 @@ def compare_engines(folder, *shardings):
                     found | {"processes": torch.distributed.get_world_size()}, folder / f"{sharding}-{adapter}.pt"
                 )
     gather_uneven(folder)
+    differ_between_processes(folder)
+
+
+class KeepsOnMain(Callback):
+    def state_dict(self):
+        return {"main": True} if torch.distributed.get_rank() == 0 else {}
+
+
+def differ_between_processes(folder):
+    """What only the main process does must not decide whether the two meet."""
+    with tiny.session(output_dir=folder / "differing", callbacks=[KeepsOnMain()]) as session:
+        session.run(1)
+        if session.is_main_process:
+            session.log({"mine": 1})
+        session.stop()
+        session.run(0)
 
 
 def run_on(folder):

@@ -110,6 +110,7 @@ def test_a_failure_shows_as_an_event_and_with_its_traceback(drive, tmp_path):
     board = run.dashboard()
     settle(board)
     assert "in brittle" in text(board, "controls")
+    board.close()
     assert Session.load(tmp_path, step=1, **CODE).step().metrics["step"] == 2 and run.status != "failed"
 
 
@@ -150,4 +151,5 @@ def test_the_save_button_proposes_a_name_that_is_free(tmp_path, monkeypatch):
         for _ in range(2):
             click(board, "controls", "save")
         settle(board)
+        board.close()
     assert [Session.load(name, **CODE).config.beta for name in names(tmp_path)] == [0.1, fork.config.beta]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from odpo_kit import BEMACallback, Callback, LogCompletionsCallback, Session, attach
+from odpo_kit import BEMACallback, Callback, LogCompletionsCallback, Session, WinRateCallback, attach
 from odpo_kit.errors import ConfigError, OdpoWarning, StateError, StorageError
 from odpo_kit.session import _driving, _waiting
 from tests import tiny
@@ -129,6 +129,23 @@ def test_stopping_and_closing_save_whatever_differs_from_the_saved_state(change,
     before = content(tmp_path)
     session.close()
     loaded.close()
+    assert content(tmp_path) == before
+
+
+def test_closing_never_destroys_the_weights_that_a_run_ended_with(tmp_path):
+    session = tiny.session(output_dir=tmp_path)
+    session.run(2)
+    expected = outcome(session)
+    before = content(tmp_path)
+    with Session.load(tmp_path, **CODE) as looker:
+        scale_head(looker)
+    assert content(tmp_path) == before
+    scale_head(session)
+    session.stop()
+    assert_same_run(Session.load(tmp_path / "set-aside-1" / "checkpoint-2", **CODE), expected)
+    before = content(tmp_path)
+    session.model.half()
+    session.close()
     assert content(tmp_path) == before
 
 
@@ -273,12 +290,43 @@ def test_a_run_whose_reward_hangs_can_be_saved_and_stopped(ending, evaluation, h
     assert_same_run(loaded, straight(4, **evaluation))
 
 
-def test_another_thread_can_stop_a_run_that_hangs_on_the_main_one(hangs):
-    session = tiny.session(judge=hangs)
+@pytest.mark.parametrize("caught", [Exception, BaseException])
+def test_another_thread_can_stop_a_run_that_hangs_on_the_main_one_and_no_made_up_score_counts(caught, hangs, tmp_path):
+    def forgiving(completions):
+        try:
+            return hangs(completions)
+        except caught:
+            return [-100.0] * len(completions)
+
+    session = tiny.session(judge=forgiving, output_dir=tmp_path)
     stopper = threading.Thread(target=lambda: until(lambda: hangs.calls == 3) or session.stop())
     stopper.start()
     assert len(session.run(10)) == 2 and not hangs.release.is_set()
     stopper.join()
+    assert not names(tmp_path, "live/verdicts-*")
+
+
+def test_a_save_while_a_callbacks_judge_is_asked_holds_no_half_of_the_evaluation(hangs, tmp_path):
+    def script(judge, name):
+        callbacks = [WinRateCallback(lambda completions: [-score for score in judge(completions)])]
+        return tiny.session(
+            eval_dataset=["It is"], eval_steps=1, callbacks=callbacks, output_dir=tmp_path / name, resume=True
+        )
+
+    whole = script(tiny.letters, "straight")
+    whole.run(3)
+    session = script(hangs, "run")
+    session.start(3)
+    until(lambda: hangs.calls == 3)
+    session.save()
+    shutil.copytree(tmp_path / "run", tmp_path / "killed")
+    hangs.release.set()
+    asyncio.run(session.wait())
+    resumed = script(tiny.letters, "killed")
+    resumed.run(1)
+    for each in (session, resumed):
+        assert_same_run(each, outcome(whole))
+        assert each.evaluations.equals(whole.evaluations)
 
 
 def test_an_edit_waits_for_the_step_whose_judge_is_being_asked(hangs):

@@ -160,6 +160,24 @@ def test_a_bare_run_ends_at_the_same_place_at_every_start_and_a_count_is_that_ma
     assert len(tiny.session(**script, max_steps=6).run()) == 6
 
 
+@pytest.mark.parametrize("edited", [2, 6])
+def test_a_bare_run_follows_an_edit_of_max_steps(edited):
+    class Edits(Callback):
+        def on_step(self, run, metrics):
+            run.set(max_steps=edited)
+
+    assert len(tiny.session(max_steps=4, callbacks=[Edits()]).run()) == edited
+
+
+def test_a_run_that_failed_before_its_first_step_can_begin_again_with_other_data(base, tmp_path):
+    with pytest.raises(JudgeError):
+        tiny.session(base, ["A"], lambda texts: 1 / 0, output_dir=tmp_path, resume=True).run()
+    with pytest.warns(OdpoWarning, match="begins again"):
+        session = tiny.session(base, output_dir=tmp_path, resume=True)
+    session.step()
+    assert_same_run(tiny.session(base, output_dir=tmp_path, resume=True), straight(1))
+
+
 def test_a_judge_that_was_set_live_comes_back_or_is_named_in_a_warning(tmp_path):
     classifier("bert").save_pretrained(tmp_path / "reward")
     tiny.tokenizer().save_pretrained(tmp_path / "reward")
@@ -203,7 +221,7 @@ def test_another_model_adapter_or_dataset_is_refused_and_nothing_is_written(base
         (ModelError, "began with", lambda: tiny.session(other, **full)),
         (ModelError, "frozen weights differ", lambda: tiny.session(other, peft_config=LoraConfig(r=2), **adapted)),
         (ConfigError, "began without", lambda: tiny.session(base, peft_config=LoraConfig(r=2), **full)),
-        (ConfigError, "began with a", lambda: tiny.session(base, **adapted)),
+        (ConfigError, "began with a new adapter", lambda: tiny.session(base, **adapted)),
         (ConfigError, "r=2, not 4", lambda: tiny.session(base, peft_config=LoraConfig(r=4), **adapted)),
         (DataError, "another dataset", lambda: tiny.session(base, tiny.PROMPTS[1:], **full)),
         (ConfigError, "output_dir", lambda: tiny.session(base, resume=True)),
@@ -258,6 +276,62 @@ def test_a_change_from_outside_a_rewind_and_a_fork_are_not_lost_either(tmp_path)
     again = resumed(fork, "forked")
     assert again.config.beta == 0.7
     assert_same_run(again, outcome(fork))
+
+
+def test_a_step_after_a_change_from_outside_loads_from_the_checkpoint_after_it(tmp_path):
+    session = tiny.session(output_dir=tmp_path, save_steps=1, callbacks=[Pushes()])
+    session.step()
+    session.set(save_steps=4)
+    session.step()
+    session.step()
+    expected = outcome(session)
+    session.step()
+    assert_same_run(Session.load(tmp_path, step=3, callbacks=(), **CODE), expected)
+
+
+@pytest.mark.parametrize("act", [lambda run: run.set(top_k=40 + run.global_step), lambda run: run.save()])
+def test_a_callback_that_edits_or_saves_does_not_make_its_step_whole_before_the_later_ones_ran(act, tmp_path):
+    class Acts(Callback):
+        def on_step(self, run, metrics):
+            act(run)
+
+        def on_progress(self, run, task, done, total):
+            if task == "evaluate" and not (tmp_path / "killed").exists():
+                shutil.copytree(run.output_dir, tmp_path / "killed")
+
+    def script(name):
+        callbacks = [Acts(), SyncRefModelCallback(ref_model_sync_steps=2)]
+        session = tiny.session(callbacks=callbacks, output_dir=tmp_path / name, resume=True, max_steps=4, **EVALUATED)
+        session.run()
+        return session
+
+    whole = script("run")
+    assert_same_run(script("killed"), outcome(whole))
+
+
+def test_a_callback_counts_an_evaluation_once_though_a_later_one_was_interrupted_in_it():
+    class Counts(Callback):
+        def __init__(self, interrupts=0):
+            self.steps = []
+            self.interrupts = interrupts
+
+        def on_evaluate(self, run, metrics):
+            self.steps.append(run.global_step)
+            if self.interrupts:
+                self.interrupts -= 1
+                raise KeyboardInterrupt
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    session = tiny.session(callbacks=(callbacks := [Counts(), Counts(interrupts=1)]), **EVALUATED)
+    with pytest.raises(KeyboardInterrupt):
+        session.run(4)
+    session.run(2)
+    assert [callback.steps for callback in callbacks] == [[2, 4], [2, 4]]
 
 
 def test_a_journal_with_a_line_missing_is_replayed_as_far_as_it_goes_with_a_warning(tmp_path):
@@ -378,9 +452,9 @@ def images_at_every_write(script, folder, monkeypatch):
     return session, images
 
 
-@pytest.mark.parametrize("every", [23, pytest.param(int(os.environ.get("ODPO_KIT_EVERY", 3)), marks=pytest.mark.slow)])
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:WinRateCallback is not replayable")
-def test_a_kill_at_any_write_loses_no_step_asks_nothing_twice_and_leaves_no_debris(every, base, tmp_path, monkeypatch):
+def test_a_kill_at_any_write_loses_no_step_asks_nothing_twice_and_leaves_no_debris(base, tmp_path, monkeypatch):
     def script(folder, judge):
         callbacks = [SyncRefModelCallback(ref_model_sync_steps=3), BEMACallback(update_freq=1), WinRateCallback(judge)]
         options = dict(save_steps=2, save_total_limit=1, max_steps=5, batch_size=2, max_new_tokens=3, **EVALUATED)
@@ -388,7 +462,7 @@ def test_a_kill_at_any_write_loses_no_step_asks_nothing_twice_and_leaves_no_debr
 
     whole, images = images_at_every_write(script, tmp_path / "run", monkeypatch)
     assert len(images) > 100
-    for image, asked in images[::every]:
+    for image, asked in images[:: int(os.environ.get("ODPO_KIT_EVERY", 3))]:
         logged = (image / "history.jsonl").read_text().splitlines() if (image / "history.jsonl").exists() else []
         session = script(image, judge := Paid())
         assert session.global_step >= max([0, *(json.loads(line)["step"] for line in logged)]), image

@@ -5,7 +5,6 @@ import multiprocessing
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -92,21 +91,26 @@ def test_a_signal_that_is_ignored_stays_so():
     assert len(tiny.session(callbacks=[Sends(signal.SIGTERM)]).run(3)) == 3
 
 
-def test_a_process_that_a_reward_has_forked_ends_on_sigterm_and_saves_nothing(tmp_path):
-    def sandboxed(completions):
+def test_a_process_that_a_reward_or_a_callback_has_forked_ends_on_sigterm_and_saves_nothing(tmp_path):
+    def sandbox():
         context = multiprocessing.get_context("fork")
         ready = context.Event()
-        child = context.Process(target=lambda: ready.set() or time.sleep(60))
+        child = context.Process(target=lambda: ready.set() or sum(range(10**12)))  # no Python handler gets a turn
         child.start()
         ready.wait(60)
         child.terminate()
-        child.join()
+        child.join(60)
         statuses.append(child.exitcode)
-        return tiny.letters(completions)
+        child.kill()
+
+    class Forks(Callback):
+        def on_step(self, run, metrics):
+            sandbox()
 
     statuses = []
-    tiny.session(judge=sandboxed, output_dir=tmp_path).run(2)
-    assert statuses == [-signal.SIGTERM] * 2 and names(tmp_path) == ["checkpoint-2"]
+    judge = lambda completions: sandbox() or tiny.letters(completions)  # noqa: E731
+    tiny.session(judge=judge, callbacks=[Forks()], output_dir=tmp_path).run(2)
+    assert statuses == [-signal.SIGTERM] * 4 and names(tmp_path) == ["checkpoint-2"]
 
 
 def test_sigterm_stops_and_saves_a_background_run_and_the_users_handler_runs(tmp_path):
