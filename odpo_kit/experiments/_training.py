@@ -78,10 +78,13 @@ def _opening(session: Session, config: Config, changes: Mapping[str, str], has_e
 
 
 def _closing(session: Session) -> str:
-    history = session.history.ffill()
-    shown = r"loss|objective/scores|eval_(.*_)?(win_rate|kl|loss)"
-    figures = [f"  {name}: {history[name].iloc[-1]:.4g}" for name in history.columns if re.fullmatch(shown, name)]
-    return "\n".join([f"Ended at step {session.global_step}.", *figures, f"Model: {session.last_checkpoint}"])
+    history = session.history.set_index("step")
+    lines = [f"Ended at step {session.global_step}."]
+    for name in history.columns:
+        known = history[name].dropna()
+        if len(known) and re.fullmatch(r"loss|objective/scores|eval_(.*_)?(win_rate|kl|loss)", name):
+            lines.append(f"  {name} at step {known.index[-1]}: {known.iloc[-1]:.4g}")
+    return "\n".join([*lines, f"Model: {session.last_checkpoint}"])
 
 # %% ../../nbs/experiments/training.ipynb #e2446caa
 def _say(session: Session, text: str) -> None:

@@ -65,6 +65,7 @@ class Drive:
         try:
             with self.signals.armed(), suppress(GivenUp):
                 with self.turn():
+                    self.assembly.store.keep_lock()
                     stepper.begin()
                 if self._steps(stepper):
                     return True

@@ -341,9 +341,7 @@ class Session(Run):
 
     def _drive(self, goal: Goal, **how: bool) -> Drive:
         assembly = self._assembly
-        if folder := assembly.store.folder:
-            with assembly.store.writing():
-                assembly.loop.processes.on_main(folder.claim.keep)
+        assembly.store.keep_lock()  # here, so that a refusal reaches the caller of start()
         self._goal = goal
         mailbox = self._presence.mailbox if self._presence else None
         signals = SignalGuard(self._control, assembly.loop.processes)

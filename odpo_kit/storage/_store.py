@@ -196,6 +196,12 @@ class RunStore:
                 self.has_written = True
             yield
 
+    def keep_lock(self) -> None:
+        """Hold that lock until the run is over. Every process must call it."""
+        if folder := self.folder:
+            self._processes.on_main(folder.claim.keep)
+            self.has_written = True
+
     def flush(self, restart_point: Literal["always", "if needed", "never"] = "if needed") -> None:
         """Send what is new to the trackers and the folder. Every process must call it."""
         history = self._parts.history

@@ -12,6 +12,7 @@ from peft import LoraConfig
 
 from odpo_kit import BEMACallback, Callback, LogCompletionsCallback, Session, WinRateCallback, attach
 from odpo_kit.errors import ConfigError, OdpoWarning, StateError, StorageError
+from odpo_kit.sampling import TorchSampler
 from odpo_kit.session import _driving, _waiting
 from tests import tiny
 from tests.session.test_control import PauseAt, assert_same_run, outcome, straight, until
@@ -251,6 +252,17 @@ def test_a_forks_callback_has_its_own_data_and_shares_what_is_not_data():
     assert (ours.steps, ours.nested["first"], ours.total) == ([1], [1], 1)
     assert (theirs.steps, theirs.nested["first"], theirs.total) == ([1, 2, 3], [1, 2, 3], 3)
     assert theirs.tools == ours.tools and theirs.tools is not ours.tools
+
+
+@pytest.mark.parametrize("by_snapshot", [True, False])
+def test_rewinding_brings_back_the_earlier_sampler(by_snapshot):
+    session = tiny.session(sampler=(earlier := TorchSampler()))
+    session.step()
+    snapshot = session.snapshot()
+    session.step()
+    session.set(sampler=type("Later", (TorchSampler,), {})())
+    session.rewind(snapshot if by_snapshot else 1)
+    assert type(session._loop.setup.sampler) is type(earlier)
 
 
 class Hangs:

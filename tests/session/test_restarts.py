@@ -367,6 +367,18 @@ def test_runs_of_format_1_resume_whether_or_not_they_had_a_checkpoint(tmp_path):
     assert (bare / "set-aside-1" / "history.jsonl").exists()
 
 
+@pytest.mark.parametrize("name", ["killed-early", "killed-late"])
+@pytest.mark.filterwarnings("ignore:.*bit for bit")  # another CPU rounds in another way
+def test_a_killed_run_that_was_stored_in_format_2_resumes(name, tmp_path):
+    from tests.session import format_2_killed
+
+    folder = shutil.copytree(Path(__file__).parent / "stored" / "format-2", tmp_path / "copy")
+    session = format_2_killed.script(folder, name)
+    expected = json.loads((folder / f"{name}.json").read_text())
+    assert (session.config.beta, list(session.history.loss)) == (0.2, expected["losses"])
+    assert format_2_killed.probe(session) == pytest.approx(expected["probe"], abs=1e-3)
+
+
 def test_a_reward_that_raises_leaves_a_checkpoint_of_the_last_whole_step(tmp_path):
     def flaky(completions, trainer_state):
         return 1 / 0 if trainer_state.global_step == 2 else tiny.letters(completions)
