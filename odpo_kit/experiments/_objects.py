@@ -70,7 +70,10 @@ def _imported(name: str) -> Any:
 
 def _object(setting: object, home: ModuleType, kind: type) -> Any:
     """An instance, from `Name` or `Name: {keywords}`. The name is of a class in `home`, or of your own code."""
-    [(name, arguments)] = setting.items() if isinstance(setting, dict) and len(setting) == 1 else [(setting, None)]
+    name: Any = setting
+    arguments = None
+    if isinstance(setting, dict) and len(setting) == 1:
+        [(name, arguments)] = setting.items()
     members = {each: getattr(home, each) for each in home.__all__}
     known = {each: member for each, member in members.items() if isinstance(member, type) and issubclass(member, kind)}
     if not _names_code(name) and str(name) not in known:
@@ -78,7 +81,9 @@ def _object(setting: object, home: ModuleType, kind: type) -> Any:
     found = _imported(name) if _names_code(name) else known[name]
     if isinstance(arguments, dict) and "judge" in arguments:
         arguments = arguments | {"judge": _judge(arguments["judge"])}
-    return found if isinstance(found, kind) and not arguments else _called(found, arguments or {}, str(name))
+    if arguments in (None, {}):
+        return found if isinstance(found, kind) else _called(found, {}, str(name))
+    return _called(found, arguments, str(name))
 
 # %% ../../nbs/experiments/objects.ipynb #df1bc578
 _JUDGES: dict[str, Callable[..., Any]] = {
@@ -148,9 +153,8 @@ def session_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: settings[name] for name in _ALL_OPTIONS}
     if _names_code(options["loss_type"]):
         options["loss_type"] = _imported(options["loss_type"])
-    keywords = {name: settings.get(name) for name in ("model", "tokenizer", "ref_model")} | {
-        "config": Config(**options)
-    }
+    keywords = {name: settings.get(name) for name in ("model", "tokenizer", "ref_model")}
+    keywords["config"] = Config(**options)
     if settings.get("lora") not in (None, False):
         keywords["peft_config"] = _lora(settings["lora"])
     optimizer = settings.get("optimizer")
@@ -165,5 +169,6 @@ def session_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("dataset", "eval_dataset"):
         keywords[name] = None if settings.get(name) is None else _dataset(settings[name], name, online)
     keywords["judge"] = _judge(settings["judge"]) if online else None
-    keywords["sampler"] = settings.get("sampler") and _object(settings["sampler"], sampling, Sampler)
+    if settings.get("sampler") is not None:
+        keywords["sampler"] = _object(settings["sampler"], sampling, Sampler)
     return keywords

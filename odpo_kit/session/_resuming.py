@@ -17,7 +17,7 @@ from ..config import Config, _plain
 from ..data._feed import place_of
 from ..errors import ConfigError, DataError, ModelError
 from ..history._history import History
-from ..history._options import options_entries
+from ..history._options import NOT_HISTORY, options_entries
 from ..judging._rewards import name_of
 from ..models._copies import fingerprint, unwrapped
 from ..models._hardware import pick_device
@@ -36,17 +36,37 @@ from ..storage._stored import Stored
 from ..training._loop import TRAINED_BY
 
 # %% ../../nbs/session/resuming.ipynb #1cc2e9f7
+def _first_options(recovery: Recovery) -> Mapping[str, Any]:
+    entries = recovery.history.entries
+    return entries[0].body["options"] if entries else recovery.stored.options
+
+
 def _changed_options(arguments: Arguments, last: Mapping[str, Any], recovery: Recovery) -> dict[str, Any]:
     now = arguments.as_data()["options"]
     if last:
         names = [name for name, value in now.items() if value != last["options"].get(name, value)]
     else:
-        entries = recovery.history.entries
-        first = entries[0].body["options"] if entries else recovery.stored.options
+        first = _first_options(recovery)
         defaults = vars(Config())
         chosen = [name for name, value in vars(arguments.config).items() if value != defaults[name]]
         names = [name for name in chosen if _plain(name, first.get(name)) != getattr(arguments.config, name)]
-    return {name: getattr(arguments.config, name) for name in (*names, "output_dir", "report_to")}
+    return {name: getattr(arguments.config, name) for name in (*names, *NOT_HISTORY)}
+
+
+def _defaults_passed_over(config: Config, recovery: Recovery) -> list[str]:
+    """A warning of the options that the run began with, and that this start has at their defaults."""
+    first = _first_options(recovery)
+    in_force = as_of(recovery.stored, recovery.history).options
+    kept = []
+    for name, default in vars(Config()).items():
+        is_default = getattr(config, name) == default
+        was_chosen = _plain(name, first.get(name, default)) != default
+        is_compared = name not in (*NOT_HISTORY, "learning_rate")  # a rate of None is worked out, and never stored
+        if is_compared and is_default and was_chosen and in_force.get(name, default) != default:
+            kept.append(f"{name}={in_force[name]!r}")
+    if not kept:
+        return []
+    return [f"The run keeps its own {', '.join(kept)}, where this start has the default. Change that with set()."]
 
 # %% ../../nbs/session/resuming.ipynb #82b3de67
 _ELSEWHERE = "Use another output_dir for a new run."
@@ -111,6 +131,8 @@ def _loading_of(arguments: Arguments, folder: Path) -> tuple[Loading, list[str]]
     _check_same_model(arguments.model, recovery.stored)
 
     code, warnings = _code_arguments(arguments, last, as_of(recovery.stored, recovery.history))
+    if not last:
+        warnings += _defaults_passed_over(arguments.config, recovery)
     extras = {name: value for name, value in vars(arguments.extras).items() if value is not None}
     data = {"dataset": arguments.dataset, "eval_dataset": arguments.eval_dataset}
     given = {"model": arguments.model, "optimizer": None, "callbacks": arguments.callbacks, **data, **extras, **code}

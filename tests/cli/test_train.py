@@ -211,6 +211,8 @@ def test_a_file_in_another_encoding_is_refused_and_not_guessed_at(capsys):
         ("epochs: 0", [], "epochs must be a number above 0"),
         ("callbacks: [BemaCallback]", [], "Did you mean 'BEMACallback'"),
         ("callbacks: [WinRateCallback]", [], "'judge'"),
+        ("callbacks: {BEMACallback: false}", [], "BEMACallback must hold lines"),
+        ("sampler: false", [], "names no Sampler"),
         ("", ["--judge", "tests.tiny:leters"], "Did you mean 'letters'"),
         ("", ["--judge", "nowhere.at_all:reward"], "no module"),
         ("", ["--judge", "{llm: base}"], "'criterion'"),

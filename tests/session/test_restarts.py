@@ -150,6 +150,15 @@ def test_live_edits_survive_and_only_a_changed_argument_is_an_edit(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("beta", "kept"), [(0.1, ["beta=0.3"]), (0.3, []), (0.5, [])])
+def test_a_default_that_a_forks_folder_does_not_take_is_named_in_a_warning(beta, kept, tmp_path, recwarn):
+    tiny.session(beta=0.3, learning_rate=None).fork(output_dir=tmp_path).run(1)
+    session = tiny.session(beta=beta, learning_rate=None, output_dir=tmp_path, resume=True)
+    said = " ".join(str(warning.message) for warning in recwarn)
+    assert re.findall("keeps its own (.*), where", said) == kept
+    assert session.config.beta == (0.3 if kept else beta)
+
+
 def test_a_bare_run_ends_at_the_same_place_at_every_start_and_a_count_is_that_many_more(tmp_path):
     script = dict(output_dir=tmp_path, resume=True)
     die_after(1, **script)
