@@ -153,11 +153,12 @@ def _parser() -> argparse.ArgumentParser:
 def _main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if words[:1] == ["train"] and {"-h", "--help"} & set(words):  # after the file, argparse would pass it on
-        words = ["train", "--help"]
     parser = _parser()
-    if words[:1] == ["train"] and words[1:] != ["--help"] and "".join(words[1:2]).startswith("-"):
-        parser.error("the run file comes first: odpo-kit train RUN.yaml --key value")
+    match words:
+        case ["train", *rest] if "-h" in rest or "--help" in rest:  # after the file, argparse would pass it on
+            words = ["train", "--help"]
+        case ["train", first, *_] if first.startswith("-"):
+            parser.error("the run file comes first: odpo-kit train RUN.yaml --key value")
     options = parser.parse_args(words)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what a terminal cannot show

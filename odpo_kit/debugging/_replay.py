@@ -22,7 +22,7 @@ from ..hooks._callback_list import CallbackList
 from ..models._changes import checksum
 from ..models._copies import trained
 from ..storage._archive import KeptState
-from ..storage._store import RunParts
+from ..storage._parts import RunParts
 from ..training._loop import Loop
 from ..training._state import Setup
 

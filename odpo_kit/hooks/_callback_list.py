@@ -7,19 +7,13 @@ __all__ = ['State', 'States', 'Around', 'CallbackList']
 
 # %% ../../nbs/hooks/callback_list.ipynb #6b643571
 import copy
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import is_dataclass
-from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
-import pandas as pd
-import torch
 
 from ..errors import ConfigError
 from ._callback import Callback, Run
+from ._copying import own_copy
 from ._state import cloned
 
 # %% ../../nbs/hooks/callback_list.ipynb #846b9c3c
@@ -37,41 +31,6 @@ def _early_state(callback: Callback) -> State:
     with suppress(Exception):  # many make their state in `on_start` or `on_step`
         return dict(cloned(callback.state_dict(), to_cpu=True))
     return None
-
-
-_CONTAINERS = (list, tuple, set, dict, deque, SimpleNamespace)
-_ARRAYS = (torch.Tensor, np.ndarray, pd.DataFrame, pd.Series)
-
-
-def _is_data(value: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        return not value.requires_grad and not isinstance(value, torch.nn.Parameter)
-    return isinstance(value, _CONTAINERS + _ARRAYS) or (is_dataclass(value) and not isinstance(value, type))
-
-
-def _items(value: Any) -> list[object]:
-    if isinstance(value, _ARRAYS):
-        return []
-    held = [*value.keys(), *value.values()] if isinstance(value, dict) else []
-    listed = list(value) if isinstance(value, list | tuple | set | deque) else []
-    return [*held, *listed, *getattr(value, "__dict__", {}).values()]
-
-
-def _own_copy(callback: Callback) -> Callback:
-    """A copy with its own containers, arrays and tables. It shares any other object, such as a model or a file."""
-    other = copy.copy(callback)
-    shared: dict[int, object] = {}
-    seen = set()
-    waiting = list(vars(callback).values())
-    while waiting:
-        value = waiting.pop()
-        if not _is_data(value):
-            shared[id(value)] = value
-        elif id(value) not in seen:
-            seen.add(id(value))
-            waiting += _items(value)
-    vars(other).update(copy.deepcopy(vars(callback), shared))
-    return other
 
 # %% ../../nbs/hooks/callback_list.ipynb #0595551e
 class CallbackList:
@@ -167,7 +126,7 @@ class CallbackList:
     def fork(self) -> "CallbackList":
         """Copies of the callbacks, each with a state of its own."""
         other = copy.copy(self)
-        other.callbacks = [_own_copy(callback) for callback in self.callbacks]
+        other.callbacks = [own_copy(callback) for callback in self.callbacks]
         other.started = list(self.started)
         other._at_start = dict(self._at_start)
         other.restore(self.states())

@@ -30,7 +30,8 @@ from ..records._groups import Batch
 from ._recorder import Recorder
 from ..storage._archive import Archive
 from ..storage._folder import RunFolder
-from ..storage._store import RunIdentity, RunParts, RunStore
+from ..storage._parts import RunIdentity, RunParts
+from ..storage._store import RunStore
 from ..training._building import Extras, build_loop
 from ..training._evaluator import Evaluator
 from ..training._held_out import HeldOut

@@ -19,7 +19,7 @@ from ..judging._rewards import name_of
 from ..models._changes import Stamp
 from ._assembly import Assembly, check_outputs
 from ..storage._archive import Archive, InMemory, KeptState
-from ..storage._store import RunIdentity
+from ..storage._parts import RunIdentity
 from ..training._building import edited_setup
 from ..training._state import Setup
 from ..training._watcher import shared_stamps

@@ -23,11 +23,12 @@ from ..models._hardware import use_on_this_thread
 from ..records._scores import Step
 from ._assembly import Assembly
 from ._control import Control
+from ._ending import finish, keep_after
 from ._goal import Goal
 from ._mailbox import Mailbox
 from ._serving import Server, Steerable
 from ._signals import SignalGuard
-from ._stepping import Stepper, finish, keep_after
+from ._stepping import Stepper
 from ._waiting import GivenUp, JudgeThread
 
 # %% ../../nbs/session/driving.ipynb #ce12bf61

@@ -26,9 +26,9 @@ from ._assembly import Assembly, check_outputs, full_config
 from ..storage._archive import Archive
 from ..storage._claim import FolderMark, marker_of, run_id_of
 from ..storage._layout import checkpoints_in
+from ..storage._parts import RunIdentity, RunParts
 from ..storage._recovery import Recovery, recover
 from ..storage._resuming import check_data, held_out_warnings, session_arguments, with_past
-from ..storage._store import RunIdentity, RunParts
 from ..storage._stored import InCheckpoint, Stored
 from ..training._building import Extras, build_loop
 from ..training._held_out import HeldOut

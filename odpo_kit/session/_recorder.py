@@ -20,7 +20,7 @@ from ..records._samples import Samples
 from ..records._scores import Scores, Step
 from ..records._updates import Update
 from ..storage._archive import KeptState
-from ..storage._store import RunParts
+from ..storage._parts import RunParts
 from ..training._interrupts import HeldInterrupt
 from ..training._state import Setup
 from ..training._watcher import WeightWatcher

@@ -29,9 +29,9 @@ from ._assembly import Arguments, Assembly, assemble
 from ._loading import Loading, as_of, loaded_parts, reassembled
 from ..storage._claim import FolderMark, holds_run, marker_of, run_id_of
 from ..storage._folder import RunFolder
+from ..storage._parts import RunIdentity
 from ..storage._recovery import Recovery, recover, states_in
 from ..storage._resuming import held_out_warnings
-from ..storage._store import RunIdentity
 from ..storage._stored import Stored
 from ..training._loop import TRAINED_BY
 
@@ -164,9 +164,8 @@ def resume_assembly(arguments: Arguments) -> tuple[Assembly, list[str]]:
         loading, warnings = _loading_of(arguments, folder.path)
         parts, identity, of_replay = loaded_parts(loading)
     except (ConfigError, DataError, ModelError):
-        if (
-            isinstance(arguments.model, Module) or recover(folder.path).last_logged
-        ):  # loading may have changed an object
+        may_be_changed = isinstance(arguments.model, Module)  # by the attempt to load
+        if may_be_changed or recover(folder.path).last_logged > 0:
             raise
         return _begun(arguments, folder.path)
     stored = loading.recovery.stored

@@ -18,8 +18,9 @@ from ..records._results import Comparison, compared
 from ..records._text import as_text
 from ._assembly import Assembly
 from ._control import Control
+from ._ending import end
 from ._mailbox import Mailbox, Message
-from ._stepping import Stepper, end
+from ._stepping import Stepper
 
 # %% ../../nbs/session/serving.ipynb #ef14d49e
 class Steerable(Run, Protocol):

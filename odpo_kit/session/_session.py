@@ -45,13 +45,14 @@ from ._assembly import Arguments, Assembly, assemble, full_config
 from ._branching import FORK_ONLY, Snapshot, fork, fork_label, rewind, take_snapshot
 from ._control import Control
 from ._driving import Drive
+from ._ending import end, save_changes, stepping_by_hand
 from ._goal import Goal, Until
 from ._loading import load_assembly
 from ._presence import Presence, weakly
 from ._resuming import resume_assembly
 from ._serving import Server, description
 from ._signals import SignalGuard, guard_background, unguard_background
-from ._stepping import Stepper, end, save_changes, stepping_by_hand
+from ._stepping import Stepper
 from ._summary import Summary, summary
 from ..storage._claim import FolderTaken
 from ..training._building import Extras, edited_setup
@@ -899,13 +900,9 @@ _SESSIONS: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictiona
 def _stop_writers(output_dir: str | None) -> None:
     if output_dir is None:
         raise ConfigError("resume=True goes on with the run in output_dir. Give the session one.")
+    path = Path(output_dir).expanduser().resolve()
     for session in list(_SESSIONS.values()):
         store = None if session._closed else session._assembly.store
-        if (
-            store
-            and store.folder
-            and store.has_written
-            and store.folder.path == Path(output_dir).expanduser().resolve()
-        ):
+        if store and store.folder and store.has_written and store.folder.path == path:
             with suppress(FolderTaken):  # it is the writer no longer
                 session.stop()

@@ -71,7 +71,8 @@ def _journal_of(folder: Path) -> list[Entry]:
 def _replayable(entries: Sequence[Entry], step: int, last: int) -> list[Entry]:
     """As many of `entries` as lead on from `step`, up to the step `last`."""
     for index, entry in enumerate(entries):
-        step += entry.kind == "update"
+        if entry.kind == "update":
+            step += 1
         if entry.step != step or step > last or entry.kind == "outside":
             return list(entries[:index])
     return list(entries)
@@ -96,7 +97,7 @@ def _extended(base: HistorySnapshot, folder: Path, later: Sequence[Entry]) -> Hi
     for row in rows("history", base.step):
         log.record({name: math.nan if value is None else value for name, value in row.items()})
     evaluated = {row["step"] for row in log.rows if is_evaluated(row)}
-    evaluations = rows("evaluations", base.step + evaluated_before)
+    evaluations = rows("evaluations", base.step + 1 if evaluated_before else base.step)
     _add_by_step(log, "evaluations", [row for row in evaluations if row["step"] in evaluated])
     _add_by_step(log, "completions", rows("completions", base.step + 1))
     _add_by_step(log, "events", rows("events", 0)[len(log.events()) :])

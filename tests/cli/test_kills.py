@@ -15,7 +15,7 @@ import pytest
 
 from odpo_kit import attach
 from tests import tiny
-from tests.processes.test_two_processes import environment, free_port
+from tests.processes.test_two_processes import accelerate_with_fsdp, environment
 from tests.session.test_restarts import debris
 from tests.session.test_storage import names
 
@@ -151,17 +151,7 @@ def test_a_run_that_is_ended_at_33_random_moments_is_the_straight_run(home):
 
 def test_two_processes_under_accelerate_that_are_ended_by_each_signal_are_the_straight_run(home):
     def launcher():
-        launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "2", "--no_python"]
-        return [
-            *launch,
-            "--use_fsdp",
-            "--fsdp_version",
-            "2",
-            "--main_process_ip",
-            "127.0.0.1",
-            "--main_process_port",
-            free_port(),
-        ]
+        return [sys.executable, *accelerate_with_fsdp(), "--no_python"]
 
     whole = Job(home, "straight", 24, launcher)
     whole.finish()

@@ -32,6 +32,13 @@ def environment(**more):
     return os.environ | quiet | {"PATH": path} | more
 
 
+def accelerate_with_fsdp():
+    """What follows `python` to launch two processes on loopback."""
+    sharding = ["--num_processes", "2", "--use_fsdp", "--fsdp_version", "2"]
+    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    return ["-m", "accelerate.commands.launch", *sharding, *address]
+
+
 def launch(*command):
     done = subprocess.run([sys.executable, *command], env=environment(), capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-12000:]
@@ -161,18 +168,7 @@ def test_attaching_steers_two_processes_and_killing_one_ends_the_other(tmp_path)
 
 
 def test_accelerate_launch_chooses_the_sharding(tmp_path):
-    options = [
-        "--num_processes",
-        "2",
-        "--use_fsdp",
-        "--fsdp_version",
-        "2",
-        "--main_process_ip",
-        "127.0.0.1",
-        "--main_process_port",
-        free_port(),
-    ]
-    launch("-m", "accelerate.commands.launch", *options, "-m", "tests.processes.work", "one_step", tmp_path)
+    launch(*accelerate_with_fsdp(), "-m", "tests.processes.work", "one_step", tmp_path)
     assert (tmp_path / "seen.txt").read_text() == "2 _Fsdp"
 
 
