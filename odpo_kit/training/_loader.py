@@ -110,11 +110,14 @@ class Loader:
             sizes = sorted({*sizes, *self.sample_sizes(limits.config)})
         self._notices.give(kind, str(overlong_notice(sizes, limits)))
 
+    def in_own_form(self, row: Row) -> Row:
+        """`row`, with a string as the user's message if the run's prompts are chats."""
+        _, first = self.feed.probed[0]
+        return row if isinstance(first.get("prompt", ""), str) else _as_chat(row)
+
     def prompts(self, rows: Rows, seed_keys: Sequence[str], config: Config, from_dataset: bool = False) -> list[Prompt]:
         """Any rows, encoded as the run's own are."""
-        _, first = self.feed.probed[0]
-        if not isinstance(first.get("prompt", ""), str):
-            rows = [(index, _as_chat(row)) for index, row in rows]
+        rows = [(index, self.in_own_form(row)) for index, row in rows]
         prompts, sizes = encode_prompts(self.encoder, rows, seed_keys, config, self._notices, from_dataset)
         limits = Limits(config, self.encoder.context, stored=False)
         if not prompts and not from_dataset:
