@@ -65,12 +65,13 @@ def score_effect(scores: Floats, marks: Marks, lengths: Floats, groups: Ints) ->
     leverage = (weights + np.bincount(groups, (basis**2).sum(axis=1)) / np.maximum(sizes - 1, 1)).clip(max=0.99)
     influence = np.bincount(groups, trait * residuals) / spread
     error = math.sqrt((influence**2 / (1 - leverage)).sum())
-    half = error * _t_quantile(max(2.0, 1 / (weights @ weights) - 1)) + 1e-9 * abs(effect)  # the last is rounding
+    freedom = max(2.0, 1 / float(weights @ weights) - 1)
+    half = error * _t_quantile(freedom) + 1e-9 * abs(effect)  # the last is rounding
     return Estimate(differing, effect, effect - half, effect + half)
 
 # %% ../../nbs/debugging/effects.ipynb #4ecba79a
 def _sigmoid(logits: Floats) -> Floats:
-    return (1 + np.tanh(logits / 2)) / 2
+    return np.asarray((1 + np.tanh(logits / 2)) / 2)
 
 
 def win_effect(trait_gaps: Floats, length_gaps: Floats) -> Estimate:
@@ -118,7 +119,8 @@ def _measured_rows(writing: Writing, onset: int | None) -> Ints:
     rows = np.flatnonzero(judged.texts.steps > last_flat)
     if not len(rows):
         return rows
-    return rows[judged.judges[rows] == np.bincount(judged.judges[rows]).argmax()]
+    judges = judged.judges[rows]
+    return rows[np.flatnonzero(judges == np.bincount(judges).argmax())]
 
 
 def _wins(judged: Judged, marks: Marks, rows: Ints) -> Estimate:

@@ -62,7 +62,7 @@ class GrowthTest:
         rows = found.rows if among is None else found.rows[among[found.rows]]
         totals = np.bincount(phrases, minlength=found.count).astype(float)
         shares = totals / max(1, weights.sum())
-        per_bin = np.bincount(self._bins, weights)
+        per_bin = np.bincount(self._bins, weights).astype(float)
         sizes = np.bincount(self._bins, self._sizes) / np.bincount(self._bins)
         expected = _expected_shares(totals, per_bin, sizes)
         cells, keys = pd.factorize(phrases * len(weights) + self._clusters[rows])

@@ -33,18 +33,16 @@ def _best_ramp(counts: Floats, hits: Floats) -> tuple[int, int]:
     return best_start, best_width
 
 # %% ../../nbs/debugging/onset.ipynb #43b5422d
-_LEAST_SCORE = 3.0
-
-
 def find_onset(texts: Texts, marks: Marks) -> int | None:
     """The first step at which the share of marked completions had left its starting level."""
     steps, places = np.unique(texts.steps, return_inverse=True)
     if len(steps) < 2 or marks.all() or not marks.any():
         return None
-    start, width = _best_ramp(np.bincount(places).astype(float), np.bincount(places, marks))
+    start, width = _best_ramp(np.bincount(places).astype(float), np.bincount(places, marks).astype(float))
     ramp = np.clip((places - start) / width, 0, 1)
     score = GrowthTest(texts).scores(Occurrences.of_one(np.flatnonzero(marks)), [ramp]).item()
-    return int(steps[start + 1]) if abs(score) >= _LEAST_SCORE else None
+    least = 2.5 + 0.3 * np.log10(len(steps))  # by simulation, a steady rate passes this less than one time in twenty
+    return int(steps[start + 1]) if abs(score) >= least else None
 
 # %% ../../nbs/debugging/onset.ipynb #220de030
 def ends(texts: Texts) -> tuple[Ints, Ints]:

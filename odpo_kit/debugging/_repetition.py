@@ -32,6 +32,6 @@ def repeats(texts: Sequence[str]) -> Marks:
             starts = starts[same[starts - 1] | same[np.minimum(starts + 2, len(same) - 1)]]
         marks[np.searchsorted(ends, starts, side="right")] = True
     search = re.compile(REPETITION).search
-    for row in np.flatnonzero(marks):
+    for row in np.flatnonzero(marks).tolist():
         marks[row] = search(texts[row]) is not None
     return marks

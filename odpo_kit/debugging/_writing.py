@@ -57,7 +57,7 @@ class Texts:
     def groups(self) -> Ints:
         """A number for each completion's group, from 0."""
         begins = (np.diff(self.steps, prepend=-1) != 0) | (np.diff(self.prompt_indices, prepend=-1) != 0)
-        return np.cumsum(begins) - 1
+        return np.asarray(np.cumsum(begins) - 1)
 
     @cached_property
     def prompt_ids(self) -> Ints:
@@ -92,8 +92,12 @@ def _sampled_texts(samples: Mapping[int, Sequence[Group]]) -> Texts:
 
 # %% ../../nbs/debugging/writing.ipynb #61f52bcd
 def _own_text(text: str, pieces: Sequence[str], mask: Sequence[bool]) -> str:
-    stretches = groupby(zip(pieces, mask, strict=True), key=itemgetter(1))
-    return "\n".join("".join(piece for piece, _ in stretch) for is_own, stretch in stretches if is_own)
+    shown = {piece for piece in set(pieces) if piece in text}  # which the template's special tokens are not
+    stretches = []
+    for is_own, stretch in groupby(zip(pieces, mask, strict=True), key=itemgetter(1)):
+        if is_own:
+            stretches.append("".join(piece for piece, _ in stretch if piece in shown))
+    return "\n".join(stretches)
 
 
 def _own_texts(table: pa.Table) -> dict[str, str]:
