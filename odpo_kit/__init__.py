@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Session', 'Config', 'attach', 'load_prompts', 'load_pairs', 'RewardModel', 'Rewards', 'PairwiseJudge', 'LLMJudge',
-           'OpenAIJudge', 'HumanJudge', 'Callback', 'WinRateCallback', 'LogCompletionsCallback', 'SyncRefModelCallback',
-           'BEMACallback', 'MergeModelCallback', 'RichProgressCallback', 'OdpoError']
+           'OpenAIJudge', 'HumanJudge', 'Probe', 'Callback', 'WinRateCallback', 'LogCompletionsCallback',
+           'SyncRefModelCallback', 'BEMACallback', 'MergeModelCallback', 'RichProgressCallback', 'OdpoError']
 
 # %% ../nbs/package.ipynb #bb7cfa5f
 import importlib
@@ -18,6 +18,7 @@ _MODULES = (
     "callbacks",
     "config",
     "data",
+    "debugging",
     "errors",
     "evaluation",
     "hooks",
@@ -37,6 +38,7 @@ _HOMES = {
     "session": ["Session"],
     "data": ["load_prompts", "load_pairs"],
     "judging": ["RewardModel", "Rewards", "PairwiseJudge", "LLMJudge", "OpenAIJudge", "HumanJudge"],
+    "debugging": ["Probe"],
     "hooks": ["Callback"],
     "callbacks": [
         "WinRateCallback",
@@ -77,6 +79,7 @@ if TYPE_CHECKING:
     )
     from odpo_kit.config import Config
     from odpo_kit.data import load_pairs, load_prompts
+    from odpo_kit.debugging import Probe
     from odpo_kit.errors import OdpoError
     from odpo_kit.hooks import Callback
     from odpo_kit.judging import HumanJudge, LLMJudge, OpenAIJudge, PairwiseJudge, RewardModel, Rewards
@@ -96,6 +99,7 @@ _all_ = [
     "LLMJudge",
     "OpenAIJudge",
     "HumanJudge",
+    "Probe",
     "Callback",
     "WinRateCallback",
     "LogCompletionsCallback",

@@ -8,9 +8,7 @@ __all__ = ['Probe', 'encode_text', 'encode_probe', 'encode_matches']
 # %% ../../nbs/debugging/probes.ipynb #18fff481
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 from ..data._answers import encode_answers
 from ..data._encoding import TextEncoder, pieces
@@ -32,7 +30,6 @@ def _listed(name: str, given: object) -> list[str]:
     return [str(text) for text in texts]
 
 
-@dataclass(frozen=True)
 class Probe:
     """A number to explain: the log-prob of `text` after `prompt`, less that of `against`. Lists give the mean.
 
@@ -48,24 +45,21 @@ class Probe:
         session.follow(probe)
     """
 
-    prompt: Any
-    text: str | Sequence[str]
-    against: str | Sequence[str] | None = None
-
-    def __post_init__(self) -> None:
-        # Copies, since a generator can be read only once, and a list may be edited later.
-        rows = [row for _, row in typed_rows(self.prompt)]
-        if not isinstance(self.prompt, str):
-            object.__setattr__(self, "prompt", rows)
-        for name in ("text",) if self.against is None else ("text", "against"):
-            given = getattr(self, name)
-            texts = _listed(name, given)
-            if len(rows) > 1 and len(texts) not in (1, len(rows)):
+    def __init__(self, prompt: object, text: str | Sequence[str], against: str | Sequence[str] | None = None) -> None:
+        self._rows = [row for _, row in typed_rows(prompt)]
+        self._sides = {"text": _listed("text", text)}
+        if against is not None:
+            self._sides["against"] = _listed("against", against)
+        for name, texts in self._sides.items():
+            if len(self._rows) > 1 and len(texts) not in (1, len(self._rows)):
                 raise ConfigError(
-                    f"This probe has {len(rows)} prompts, and {len(texts)} texts in `{name}`. Give one text for each "
-                    "prompt, or one for all."
+                    f"This probe has {len(self._rows)} prompts, and {len(texts)} texts in `{name}`. Give one text for "
+                    "each prompt, or one for all."
                 )
-            object.__setattr__(self, name, given if isinstance(given, str) else texts)
+
+    def __repr__(self) -> str:
+        sides = ", ".join(f"{name}={texts!r}" for name, texts in self._sides.items())
+        return f"Probe({[row['prompt'] for row in self._rows]!r}, {sides})"
 
 # %% ../../nbs/debugging/probes.ipynb #f27f8f24
 def _shown(loop: Loop, row: Row) -> ShownPrompt:
@@ -122,15 +116,13 @@ def _terms(shown: ShownPrompt, texts: Sequence[tuple[str, float]]) -> list[Term]
 
 def encode_probe(loop: Loop, probe: Probe) -> LogpSum:
     """`probe`, for the model of `loop`."""
-    rows = typed_rows(probe.prompt)
-    sides = [(1, _listed("text", probe.text))]
-    if probe.against is not None:
-        sides.append((-1, _listed("against", probe.against)))
+    rows = probe._rows
     terms = []
-    for index, (_, row) in enumerate(rows):
+    for index, row in enumerate(rows):
         texts = []
-        for sign, listed in sides:
+        for side, listed in probe._sides.items():
             own = [listed[index]] if len(listed) == len(rows) else listed
+            sign = 1 if side == "text" else -1
             texts += [(text, sign / len(own) / len(rows)) for text in own]
         terms += _terms(_shown(loop, row), texts)
     return LogpSum(terms)

@@ -8,23 +8,17 @@ __all__ = ['check_step', 'Replay']
 # %% ../../nbs/debugging/replay.ipynb #c34a2cdc
 from collections.abc import Sequence
 from numbers import Integral
-from typing import cast
 
-from ..averaging._sync import sync_reference
-from ._past import ReplayRun, callback_index, past_config, past_setup
+from ._past import past_setup
+from ._player import Player, mismatch_warning
 from ..errors import ConfigError, ModelError, StateError
 from ..history._history import HistorySnapshot
 from ..history._journal import Entry
 from ..history._options import options_entries
-from ..history._updates import plan_of
-from ..hooks._callback import Run
 from ..hooks._callback_list import CallbackList
-from ..models._changes import checksum
-from ..models._copies import trained
 from ..storage._archive import KeptState
 from ..storage._parts import RunParts
 from ..training._loop import Loop
-from ..training._state import Setup
 
 # %% ../../nbs/debugging/replay.ipynb #4b1b6fd2
 def check_step(step: object, history: HistorySnapshot) -> int:
@@ -77,7 +71,6 @@ class Replay:
         """A session that is being loaded gives its state, with the entry before it, and keeps its own setup."""
         whole = parts.history.snapshot()
         self.history = whole.until(check_step(step, whole))
-        self._parts = parts
         self.setup = parts.loop.setup
         self.warnings: list[str] = []
         entries = self.history.entries
@@ -89,67 +82,17 @@ class Replay:
             self._entries = entries[ids.index(loaded[0]) + 1 :]
         else:
             self._start, self._entries = _nearest_state(parts, entries)
-        self._setups = self._setup_of_each_update()
-        self._metrics = {row["step"]: row for row in self.history.log.history}
-        for entry in self._entries:
-            self._check_callback(entry)
-
-    def _setup_of_each_update(self) -> dict[str, Setup]:
-        present = self._parts.loop.setup
-        replayed = {entry.id for entry in self._entries if entry.kind == "update"}
-        setups = {}
-        options = self.history.entries[0]
-        setup = None
-        for entry in self.history.entries:
-            if entry.kind == "options":
-                options = entry
-                setup = None
-            elif entry.id in replayed:
-                if setup is None:
-                    config = past_config(options, present.config, self._parts.code)
-                    setup = Setup(config, present.judge, present.sampler)
-                setups[entry.id] = setup
-        return setups
-
-    def _check_callback(self, entry: Entry) -> None:
-        body = entry.body if entry.kind == "callback" else {}
-        if body.get("moved_weights") and callback_index(self._parts.callbacks, body) is None:
-            raise StateError(
-                f"At step {entry.step} a {body['name']} changed the weights, and this session has none. "
-                "Load the run with that callback."
-            )
+        self.player = Player(parts, self.history, self._entries)
 
     def run(self, loop: Loop, callbacks: CallbackList) -> None:
         """Bring `loop` and `callbacks` to the step. What the user must be told is added to `warnings`."""
-        exact = True
         with loop.restoring():
             loop.restore(self._start.training)
             self._restore_callbacks(callbacks)
-            for entry in self._entries:
-                if not self._make_again(entry, loop, callbacks) and exact:
-                    exact = False
-                    self._warn_of_mismatch(entry.step)
+            self.player.play_all(self._entries, loop, callbacks)
             loop.edit(self.setup)
-
-    def _make_again(self, entry: Entry, loop: Loop, callbacks: CallbackList) -> bool:
-        """Do what `entry` says, and tell whether the weights came out as they did the first time."""
-        body = entry.body
-        if entry.kind == "update":
-            loop.edit(self._setups[entry.id])
-            return bool(loop.update(plan_of(body)).checksum == body["checksum"])
-        if entry.kind == "sync" and loop.models.ref_model is not None:
-            sync_reference(loop.models.policy, loop.models.ref_model, body["alpha"])
-        if entry.kind == "callback":
-            self._call(entry, loop, callbacks)
-            return not body["moved_weights"] or checksum(trained(loop.models.policy).values()) == body["checksum"]
-        return True
-
-    def _warn_of_mismatch(self, step: int) -> None:
-        self.warnings.append(
-            f"From step {step} on, the replay's weights are not bit for bit those that the run had. That takes the "
-            "same device, precision, library versions and number of processes and threads, the same callbacks, and a "
-            "loss with no state or random numbers. For the exact weights, load a checkpoint."
-        )
+        if self.player.first_mismatch is not None:
+            self.warnings.append(mismatch_warning(self.player.first_mismatch))
 
     def _restore_callbacks(self, callbacks: CallbackList) -> None:
         present = callbacks.states()
@@ -167,10 +110,3 @@ class Replay:
                     f"{name} is not replayable, so at step {step} it {outcome}. "
                     "A snapshot or a checkpoint of that step would hold its state."
                 )
-
-    def _call(self, entry: Entry, loop: Loop, callbacks: CallbackList) -> None:
-        body = entry.body
-        index = callback_index(callbacks, body)
-        if index is not None:
-            arguments = [dict(self._metrics[entry.step])] if body["hook"] == "on_step" else []
-            callbacks.call(index, body["hook"], cast(Run, ReplayRun(loop, self._parts.held_out.given)), *arguments)

@@ -33,6 +33,7 @@ class Compute:
     dtype: torch.dtype
     checkpointing: bool = False
     upcast: bool = False  # weights other than the matrices of linear layers take part as float32
+    forward_mode: bool = False  # only operations that torch can differentiate in forward mode
 
     @classmethod
     def of(cls, model: Model) -> "Compute":
@@ -71,19 +72,22 @@ def _cast_parameters(module: Any, compute: Compute) -> None:
         module._parameters[name] = weight.to(torch.float32 if upcast else compute.dtype)
 
 
-def _cast_when_called(layer: Any, dtype: torch.dtype) -> None:
+def _cast_when_called(layer: Any, compute: Compute) -> None:
     """Send a linear layer through `linear`, if its matrix needs a cast or oneDNN would be faster."""
+    dtype = compute.dtype
     needs_cast = layer.weight.dtype in _HALF and layer.weight.dtype != dtype
     unquantized = type(layer.weight) is nn.Parameter
     if needs_cast or (unquantized and suits_onednn(layer.weight, dtype)):
-        layer.forward = partial(linear, matrix=matrix_of(layer), bias=layer.bias, dtype=dtype)
+        layer.forward = partial(
+            linear, matrix=matrix_of(layer), bias=layer.bias, dtype=dtype, plain=compute.forward_mode
+        )
 
 
 def _cast(module: Any, compute: Compute) -> None:
     """Make one module of a view compute in the type that `compute` asks for."""
     _cast_parameters(module, compute)
     if type(module) in LINEAR:
-        _cast_when_called(module, compute.dtype)
+        _cast_when_called(module, compute)
     if module._modules.get("wo"):  # T5 rounds this layer's input to the type of its matrix
         for layer in module.wo.modules():
             if type(layer) is nn.Linear and layer.weight.dtype in _HALF:

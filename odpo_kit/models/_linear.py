@@ -91,10 +91,10 @@ class _Value(torch.autograd.Function):
         return grad_outputs, None
 
 
-def linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """A linear layer, with its matrix cast to `dtype`."""
+def linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, plain: bool = False) -> Tensor:
+    """A linear layer, with its matrix cast to `dtype`. With `plain`, always by torch's own operation."""
     matrix = matrix.to(dtype)
-    if inputs.dtype != dtype or not suits_onednn(matrix, dtype):
+    if plain or inputs.dtype != dtype or not suits_onednn(matrix, dtype):
         return nn.functional.linear(inputs, matrix, bias)
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     placeholder = _Gradients.apply(rows, matrix, bias)  # type: ignore[no-untyped-call]

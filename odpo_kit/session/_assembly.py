@@ -7,7 +7,7 @@ __all__ = ['EvaluationState', 'Assembly', 'full_config', 'check_outputs', 'Argum
 
 # %% ../../nbs/session/assembly.ipynb #791f3e47
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..errors import ConfigError
 from ..history._history import History
 from ..history._log import LogSnapshot
 from ..history._options import CodeTable
-from ..hooks._callback import Callback
+from ..hooks._callback import Callback, Run
 from ..hooks._callback_list import CallbackList
 from ..hooks._trackers import Trackers
 from ..judging._human import label_queue
@@ -46,7 +46,7 @@ class EvaluationState:
 
 
 class Assembly:
-    """The parts of an open session. Owns what a step has half done: samples for a person, or an evaluation."""
+    """The parts of an open session. Owns the watches, and what a step has half done: samples or an evaluation."""
 
     def __init__(self, parts: RunParts, identity: RunIdentity) -> None:
         self.parts = parts
@@ -56,6 +56,7 @@ class Assembly:
         self.recorder = Recorder(parts)
         self.store = RunStore(parts, identity)
         self.evaluator = Evaluator(parts.loop)
+        self.watches: Mapping[str, Callable[[Run], float]] = {}  # by the name of their column
         self._unjudged: tuple[object, Batch] | None = None
         self.before_evaluation: EvaluationState | None = None  # while the callbacks are hearing of one
         self.adopt_judge()

@@ -151,6 +151,7 @@ def fork(assembly: Assembly, step: int | None, options: Mapping[str, Any]) -> tu
         parts, loop=loop, history=history, callbacks=callbacks, code=parts.code.copy(), labels=parts.labels.copy()
     )
     forked = Assembly(own, RunIdentity())
+    forked.watches = assembly.watches
     forked.recorder.note_branch()
     return forked, replay.warnings if replay else []
 

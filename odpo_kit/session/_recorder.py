@@ -18,7 +18,7 @@ from ..records._groups import Batch
 from ..records._pairs import Pairs
 from ..records._samples import Samples
 from ..records._scores import Scores, Step
-from ..records._updates import Update
+from ..records._updates import Update, UpdatePlan
 from ..storage._archive import KeptState
 from ..storage._parts import RunParts
 from ..training._interrupts import HeldInterrupt
@@ -118,12 +118,12 @@ class Recorder:
         entry_ids = [entry.id for entry in self._history.journal.entries]
         return self._loop.models.can_find_start or bool(self._parts.archive.spilled_files(entry_ids))
 
-    def update(self, batch: Batch, hold: HeldInterrupt) -> Step:
-        """One optimizer step. `hold` begins just before the weights move."""
+    def update(self, batch: Batch, hold: HeldInterrupt, plan: UpdatePlan | None = None) -> Step:
+        """One optimizer step, by `plan` if there is one already. `hold` begins just before the weights move."""
         self.catch_up()
         if self._loop.step == 0 and not self._can_return_to_start():
             self.keep_state(self._parts.callbacks.replayable_states())
-        update = self._loop.update(self._loop.plan(batch), before_change=hold.begin)
+        update = self._loop.update(plan or self._loop.plan(batch), before_change=hold.begin)
         self._watcher.accept(update.checksum)
         metrics = self._history.record(update, batch)
         hold.loosen()

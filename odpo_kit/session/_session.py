@@ -9,10 +9,11 @@ __all__ = ['Location', 'Weights', 'Session']
 import asyncio
 import gc
 import os
+import re
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -25,8 +26,16 @@ from torch import Tensor
 from ..config import _ALL_OPTIONS, _EVALUATION, _FLAG, _LIVE, _SAMPLING, Config, _changed, _takes_options
 from ..data._feed import all_rows
 from ..data._rows import Row
+from ..debugging._blame import Blame
+from ..debugging._habits import find_habits
+from ..debugging._past_samples import past_samples
+from ..debugging._probes import Probe
+from ..debugging._shifts import find_shifts
+from ..debugging._trace import Trace, find_trace
+from ..debugging._walk import Walk
+from ..debugging._writing import Writing, is_self_written
 from ..errors import _LISTENER, ConfigError, StateError, _warn
-from ..history._log import Log
+from ..history._log import Log, LogSnapshot
 from ..hooks._callback import Callback, Run
 from ..hooks._monitor import Monitor
 from ..judging._human import label_queue
@@ -47,13 +56,17 @@ from ._control import Control
 from ._driving import Drive
 from ._ending import end, save_changes, stepping_by_hand
 from ._goal import Goal, Until
+from ._inquiry import bisect_in, blame_in, follow_in, off_the_record, walking, warn_of_late_start
 from ._loading import load_assembly
+from ._measures import Measured, check_watch_name, measure_of
 from ._presence import Presence, weakly
 from ._resuming import resume_assembly
+from ._retraining import PairEdits, Retraining, last_shared_step
 from ._serving import Server, description
 from ._signals import SignalGuard, guard_background, unguard_background
 from ._stepping import Stepper
 from ._summary import Summary, summary
+from ._visiting import assembly_on
 from ..storage._claim import FolderTaken
 from ..training._building import Extras, edited_setup
 from ..training._evaluator import mixed_weights
@@ -78,6 +91,7 @@ class _LocalMonitor:
     held_out: Callable[[], list[Row]]
     step_once: Callable[[], None]
     mix: Callable[..., Weights]
+    writing: Callable[[], Writing | None]
     remote: bool = False
 
 # %% ../../nbs/session/session.ipynb #be2b4ede
@@ -148,6 +162,7 @@ class Session(Run):
         self._goal: Goal | None = None
         self._label = label
         self._forks = 0
+        self._sampled: tuple[str, Writing | None] = ("", None)  # after the journal's entry of that id
         self._presence = assembly.store.folder and Presence(assembly.store.folder, weakly(self._serve))
         if self._presence:
             weakref.finalize(self, self._presence.close)
@@ -634,6 +649,172 @@ class Session(Run):
             label = fork_label(self._label, self._forks, step, options)
             return object.__new__(type(self))._adopt(forked, label, warnings)
 
+    # Asking why.
+
+    def habits(self) -> pd.DataFrame:
+        """Find the phrases that the model has begun to write, since when, and what paid for them.
+
+        Online it reads the log. On stored pairs it replays the run, and samples from the model at nine steps.
+
+        Returns:
+            A row per habit, strongest first: `phrase`, its rates `before` and `after`, `onset`, `reward_effect`
+            with its interval and its parts, and the `pattern` to give to `trace`.
+
+        Example:
+            session.habits()
+        """
+        return find_habits(self._writing("habits()"))
+
+    def trace(self, pattern: str | re.Pattern[str] | Callable[[str], object]) -> Trace:
+        """Study a trait of the completions: its rate, its onset, what it was paid, and the pairs that taught it.
+
+        Args:
+            pattern: A regular expression, or a function that says whether a text has the trait.
+
+        Example:
+            session.trace(r"\bgood\b").by_step
+        """
+        entries = list(self._history.journal.entries)
+        find_trace(Writing.of(LogSnapshot()), [], pattern)  # refuses a bad pattern before any sampling
+        return find_trace(self._writing("trace()"), entries, pattern)
+
+    def shifts(self, prompt: object, text: str = "") -> pd.DataFrame:
+        """Show where probability went: the tokens that gained and lost most against the reference.
+
+        Args:
+            prompt: A string, a chat or a row.
+            text: The start of an answer. There is a position for each of its tokens, and one after it.
+
+        Returns:
+            A few rows for each position.
+
+        Example:
+            session.shifts("The plot was", " very")
+        """
+        with self._turn(), off_the_record():
+            return find_shifts(self._loop, prompt, text)
+
+    def follow(self, probe: Measured) -> pd.DataFrame:
+        """Measure something at every step so far, by replaying the run on a copy.
+
+        Args:
+            probe: A `Probe`; a `Trace`, which stands for the log-prob of its phrase where the run has it; or a
+                function that is given the session as it was at each step, and returns a number.
+
+        Returns:
+            `step` and `value`, from step 0 to now.
+
+        Example:
+            session.follow(Probe("The plot was", " good", against=" slow"))
+        """
+        with self._walking("follow()", "watch()") as walk:
+            return follow_in(walk, probe, self._around)
+
+    def watch(self, name: str, probe: Measured | None) -> None:
+        """Measure something after each step from now on, as a column of `history`. Forks go on with it.
+
+        Args:
+            name: The column.
+            probe: As for `follow`. None ends the watch.
+
+        Example:
+            session.watch("gushing", Probe("The plot was", " good good good"))
+            session.run(3, until=lambda step: step.metrics["gushing"] > -5)
+        """
+        check_watch_name(name)
+        with self._turn() as assembly:
+            watches = dict(assembly.watches)
+            if probe is not None:
+                watches[name] = measure_of(assembly.loop, probe)
+            elif watches.pop(name, None) is None:
+                raise ConfigError(f"There is no watch called {name!r} to end. This session has {list(watches)}.")
+            assembly.watches = watches
+
+    def bisect(self, test: Callable[["Session"], object]) -> int:
+        """Find the first step at which a test is true, by halving. It must be true now, and stay true once it is.
+
+        Args:
+            test: A function that is given the session as it was at some step, and returns True or False.
+
+        Returns:
+            The step.
+
+        Example:
+            session.run(3)
+            session.bisect(lambda past: past.epoch > 0.2)
+        """
+        with self._walking("bisect()", "watch()") as walk:
+            return bisect_in(walk, test, self._around)
+
+    def blame(self, probe: Probe | Trace, *, since: int | None = None, points: int = 2) -> Blame:
+        """Share out a probe's change among the pairs that were trained on, and among their tokens.
+
+        It replays the run on a copy, and needs Adam or AdamW.
+
+        Args:
+            probe: A `Probe`, or the `Trace` of a regular expression.
+            since: The step from which the change is counted. By default the first.
+            points: At how many places along each step the probe's gradient is taken. More make the residual smaller.
+
+        Example:
+            session.run(2)
+            session.blame(Probe("The plot was", " good", against=" slow")).top(3)
+        """
+        with self._walking("blame()") as walk:
+            return blame_in(walk, probe, since, points)
+
+    def replay(self, without: pd.DataFrame | None = None, swap: pd.DataFrame | None = None) -> "Session":
+        """Make a session that trained on the same recorded pairs, but for some. It samples and judges nothing.
+
+        Args:
+            without: Pairs to leave out: rows of `Blame.top`, `Trace.pairs` or `completions`, or any frame with a
+                column `step` or `row`.
+            swap: Pairs in which chosen and rejected change places, named in the same way.
+
+        Example:
+            session.run(2)
+            clean = session.replay(without=session.completions.query("step == 1 and role == 'chosen'"))
+        """
+        with self._walking("replay()") as walk:
+            edits = PairEdits.of(walk.history.entries, without, swap)
+            shared = last_shared_step(walk, edits)
+            warnings = walk.go_to(shared)
+            assembly = assembly_on(walk)
+            assembly.watches = self._assembly.watches
+            label = f"{fork_label(self._label, self._forks + 1, None, {})} ({edits})"
+            replayed = object.__new__(type(self))._adopt(assembly, label, warnings)
+            with replayed._turn():
+                Retraining(replayed._stepper, walk, edits).run()
+            self._forks += 1
+            return replayed
+
+    def _walking(self, what: str, instead: str = "") -> AbstractContextManager[Walk]:
+        """Holds the session only while it is copied."""
+        with self._turn() as assembly:
+            self._refuse_sharded(what, f"{instead and f'{instead}, or '}save() and Session.load() without sharding")
+            assembly.recorder.catch_up()
+            return walking(Walk(assembly.parts))
+
+    def _around(self, assembly: Assembly) -> Self:
+        return object.__new__(type(self))._adopt(assembly, self._label)
+
+    def _writing(self, what: str) -> Writing:
+        if (known := self._writing_at_hand()) is not None:
+            return known
+        with self._walking(what) as walk:
+            warn_of_late_start(walk)
+            writing = Writing.of(walk.history.log, past_samples(walk))
+            self._sampled = (walk.history.entries[-1].id, writing)
+        return writing
+
+    def _writing_at_hand(self) -> Writing | None:
+        """What the model wrote along the run, if that is known without sampling."""
+        log = self._log.snapshot()
+        if not log.history or is_self_written(log):
+            return Writing.of(log)
+        last_entry, writing = self._sampled
+        return writing if last_entry == self._history.journal.entries[-1].id else None
+
     # Keeping.
 
     def save(self, path: Location | None = None) -> Path:
@@ -864,7 +1045,7 @@ class Session(Run):
     @property
     def monitor(self) -> Monitor:
         """What panels read and press."""
-        calls = (self._progress, self._held_out_prompts, self._step_once, self._mix)
+        calls = (self._progress, self._held_out_prompts, self._step_once, self._mix, self._writing_at_hand)
         return _LocalMonitor(self._log, self._label, self._closed, *calls)
 
     def _progress(self) -> tuple[int, int | None] | None:

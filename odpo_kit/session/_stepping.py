@@ -79,6 +79,7 @@ class Stepper:
         with HeldInterrupt() as hold, assembly.store.in_step():
             step = assembly.recorder.update(batch, hold)
             assembly.callbacks.tell("on_step", self.run, dict(step.metrics), around=assembly.recorder.noting_call)
+            self.log_watches()
         if assembly.store.folder:
             assembly.recorder.catch_up(quick=True)  # what callbacks did to the weights is part of the step
             if assembly.store.flushed_step == history.step:  # one of them saved, before the others had their turn
@@ -89,6 +90,10 @@ class Stepper:
                 self._evaluate()
         self._keep()
         return replace(step, metrics=dict(history.log.rows[-1]))
+
+    def log_watches(self) -> None:
+        for name, measure in self.assembly.watches.items():
+            self.assembly.history.add_metrics({name: measure(self.run)})
 
     def _consult(self, key: str, ask: Callable[[], Any]) -> Any:
         verdicts = self.assembly.store.verdicts

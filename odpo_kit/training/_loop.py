@@ -162,10 +162,11 @@ class Loop:
     def score(self, plan: UpdatePlan, policy: Model | None = None, *, cached: bool = True) -> list[ScoredGroup]:
         """Log-probs and losses, with no gradient. `policy` stands in for the loop's own."""
         groups = self._from_cache(plan.groups) if cached else plan.groups
-        scores, _ = self._micro_batcher.scores(self._scorer(plan, policy), groups, self._learner, learn=False)
+        scores, _ = self._micro_batcher.scores(self.scorer(plan, policy), groups, self._learner, learn=False)
         return scores
 
-    def _scorer(self, plan: UpdatePlan, policy: Model | None = None) -> Scorer:
+    def scorer(self, plan: UpdatePlan, policy: Model | None = None) -> Scorer:
+        """What turns groups into the loss of `plan`, under the present options."""
         models = self._models
         encoder = self._loader.encoder
         return Scorer(
@@ -220,7 +221,7 @@ class Loop:
             self._learner.scale.load(plan.rounding.loss_scale, plan.rounding.good_steps)
         while groups:
             self._learner.clear()
-            scorer = self._scorer(plan)
+            scorer = self.scorer(plan)
             scores, passes = self._micro_batcher.scores(scorer, groups, self._learner, learn=True, recorded=recorded)
             norm = self._learner.finish()
             overflowed = not math.isfinite(norm) and all(math.isfinite(scored.loss) for scored in scores)

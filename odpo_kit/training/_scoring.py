@@ -18,11 +18,11 @@ from torch.nn.utils.rnn import pad_sequence
 from .._objectives import Logps, group_losses, objective_of
 from ..config import Config
 from ..data._encoding import TextEncoder, pieces
-from ..models._compute import Compute
+from ..models._compute import Compute, device_of
 from ..models._loading import Model
 from ..models._logps import batch_logps, check_ids
 from ..records._groups import Completion, Group, flattened
-from ..records._scores import Tokens
+from ..records._scores import ScoredGroup, Tokens
 from ._cache import with_ref_logps
 
 # %% ../../nbs/training/scoring.ipynb #8ad61506
@@ -92,13 +92,26 @@ class Scorer:
                 groups[index] = with_ref_logps(groups[index], [next(rows).tolist() for _ in groups[index].completions])
         return groups
 
+    def _losses(self, groups: Sequence[Group], rows: Sequence[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        completions = [completion for _, completion in flattened(groups)]
+        by_role = _by_role(completions, rows, roles=len(groups[0].completions))
+        return group_losses(by_role, self.beta, self.config)
+
+    @torch.enable_grad()
+    def token_factors(self, scores: Sequence[ScoredGroup]) -> list[list[float]]:
+        """For each completion of one pass, the derivative of the step's loss by each token's log-prob."""
+        device = device_of(self.policy)
+        listed = [tokens.logps for scored in scores for tokens in scored.tokens]
+        rows = [torch.tensor(logps, device=device, requires_grad=True) for logps in listed]
+        losses, _ = self._losses([scored.group for scored in scores], rows)
+        factors = torch.autograd.grad(losses.sum() / self.divisor, rows, materialize_grads=True)
+        return [row.tolist() for row in factors]
+
     def one_pass(self, groups: Sequence[Group], always_reference: bool = False) -> tuple[Tensor, list[GroupResult]]:
         """This pass's part of the step's loss, and each group's result."""
         groups = self._with_reference(groups, always_reference)
         rows = batch_logps(self.policy, *_ids(groups), self.compute)
-        completions = [completion for _, completion in flattened(groups)]
-        by_role = _by_role(completions, rows, roles=len(groups[0].completions))
-        losses, metrics = group_losses(by_role, self.beta, self.config)
+        losses, metrics = self._losses(groups, rows)
         logps = (row.tolist() for row in rows)
         results = []
         for index, (group, loss) in enumerate(zip(groups, losses.tolist(), strict=True)):
