@@ -118,7 +118,9 @@ def centred(batch):
 
 
 def test_shares_add_up_through_every_loss_and_edit():
-    session = stored(1, callbacks=[SyncRefModelCallback(ref_model_sync_steps=2, ref_model_mixup_alpha=0.5)], sft_weight=0.1)
+    session = stored(
+        1, callbacks=[SyncRefModelCallback(ref_model_sync_steps=2, ref_model_mixup_alpha=0.5)], sft_weight=0.1
+    )
     for loss in ("ipo", "hinge", "simpo", "orpo", centred):
         session.set(loss_type=loss, micro_batch_size=2)
         session.step()

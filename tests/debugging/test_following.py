@@ -72,7 +72,9 @@ def test_a_trace_stands_for_its_phrase_where_it_was_written():
 @pytest.mark.parametrize("adapter", [False, True])
 def test_follow_gives_what_a_watch_saw_and_what_the_model_said_at_each_step(adapter, tmp_path):
     options = {"peft_config": lora()} if adapter else {}
-    session = tiny.session(tiny.folder(tmp_path / "model"), callbacks=[SyncRefModelCallback(ref_model_sync_steps=2)], **options)
+    session = tiny.session(
+        tiny.folder(tmp_path / "model"), callbacks=[SyncRefModelCallback(ref_model_sync_steps=2)], **options
+    )
     session.watch("probe", PROBE)
     seen = [plain_probe(session).item()]
     for step in range(4):
@@ -91,7 +93,9 @@ def test_follow_gives_what_a_watch_saw_and_what_the_model_said_at_each_step(adap
 
     saved = session.save(tmp_path / "saved")
     with pytest.warns(OdpoWarning):  # of the judge's new name
-        loaded = Session.load(saved, dataset=tiny.PROMPTS, judge=unreachable, callbacks=[SyncRefModelCallback(ref_model_sync_steps=2)])
+        loaded = Session.load(
+            saved, dataset=tiny.PROMPTS, judge=unreachable, callbacks=[SyncRefModelCallback(ref_model_sync_steps=2)]
+        )
     assert loaded.follow(PROBE).equals(followed)
 
 

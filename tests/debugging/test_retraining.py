@@ -30,7 +30,9 @@ def by_hand(session, steps, edit):
 @pytest.mark.parametrize("synced_by_callback", [False, True])
 def test_a_replay_is_the_run_of_someone_who_edited_those_pairs_by_hand(make_options, synced_by_callback):
     def run(edit):
-        callbacks = [SyncRefModelCallback(ref_model_sync_steps=2, ref_model_mixup_alpha=0.9)] if synced_by_callback else []
+        callbacks = (
+            [SyncRefModelCallback(ref_model_sync_steps=2, ref_model_mixup_alpha=0.9)] if synced_by_callback else []
+        )
         return by_hand(stored(micro_batch_size=1, learning_rate=1e-2, callbacks=callbacks, **make_options()), 5, edit)
 
     session = run(lambda step, pairs: pairs)
