@@ -22,6 +22,10 @@ class LogReader(Protocol):
     def version(self) -> int:
         """A number that changes whenever the logs do."""
 
+    @property
+    def generation(self) -> int:
+        """A number that changes whenever rows are replaced and not just added, as by a rewind."""
+
     def names(self) -> Sequence[str]:
         """The columns of the history."""
 

@@ -58,6 +58,8 @@ def prompt_arrows(position: str) -> list[Html]:
 class PromptPanel(Panel):
     """A prompt box, with arrows that step through the held-out rows. Owns the prompt and the last answer."""
 
+    _shows_completions = True
+
     def __init__(self) -> None:
         self._index = 0
         self._typed: str | None = None

@@ -105,6 +105,7 @@ class OverTimePanel(Panel):
 
     title = "One prompt over the run"
     _key = "over_time"
+    _shows_completions = True
 
     def __init__(self) -> None:
         self._index = 0

@@ -152,6 +152,7 @@ class PairsPanel(Panel):
 
     title = "Pairs"
     _key = "pairs"
+    _shows_completions = True
 
     def __init__(self) -> None:
         self._step: int | None = None  # None follows the run

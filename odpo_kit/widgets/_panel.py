@@ -35,6 +35,7 @@ class Panel:
     _key = ""  # its name in the browser's messages; a user's panel is given one
     _needs_plotly = False  # only matters to a panel shown alone: the dashboard always has plotly
     _takes_keys = False
+    _shows_completions = False  # whose words the reader may select, to ask why they are written
     _shows_all_sessions = False  # if not, it is made anew when another session is picked
 
     def draw(self, session: Watched) -> object:
@@ -81,6 +82,10 @@ class Panel:
     def _tasks(self) -> TaskQueue:
         # Made on first use, so that a subclass's __init__ need not call this class's.
         return TaskQueue()
+
+    def _made_sessions(self) -> list[Watched]:
+        """The sessions that this panel owns. The widget shows them after those that it was given."""
+        return []
 
     def _page(self, view: View) -> Page:
         return to_page(self.draw(view.session))

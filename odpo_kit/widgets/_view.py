@@ -73,15 +73,16 @@ class WeakSessions:
     """Owns the list of a widget's sessions, and which of them is in focus."""
 
     def __init__(self, sessions: Sequence[Watched]) -> None:
-        self.focus = 0
+        self.focus = weakref.ref(sessions[0])
         self._references = [weakref.ref(session) for session in sessions]
         # A run in another process has no model here, and often nobody else holds it.
         self._kept_alive = [session for session in sessions if session.monitor.remote]
 
-    def view(self) -> View | None:
-        """The sessions that still exist, or None if all are gone."""
+    def view(self, more: Sequence[Watched] = ()) -> View | None:
+        """The sessions that still exist and then `more`, or None if all are gone. The focus falls back on the first."""
         alive = [session for reference in self._references if (session := reference()) is not None]
-        if len(alive) < len(self._references):
-            self.focus = 0
-            self._references = [weakref.ref(session) for session in alive]
-        return View(alive, self.focus) if alive else None
+        if not alive:
+            return None
+        alive += more
+        focused = self.focus()
+        return View(alive, next((index for index, session in enumerate(alive) if session is focused), 0))

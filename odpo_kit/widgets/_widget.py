@@ -25,7 +25,8 @@ from ._view import View, Watched, WeakSessions, check_sessions
 # %% ../../nbs/widgets/widget.ipynb #6ceb1785
 def _section(slot: Slot, hidden: bool = False) -> Html:
     keyboard = {"data_keys": "", "tabindex": 0} if slot.panel._takes_keys else {}
-    return tag("section", data_panel=slot.key, aria_label=slot.title, hidden=hidden, **keyboard)
+    selection = {"data_completions": ""} if slot.panel._shows_completions else {}
+    return tag("section", data_panel=slot.key, aria_label=slot.title, hidden=hidden, **keyboard, **selection)
 
 
 def _tab(slot: Slot, selected: bool) -> Html:
@@ -73,6 +74,18 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         titles = ", ".join(slot.title for slot in self._slots.values())
         return f"Live panels: {titles}. They show in a running notebook; elsewhere, use session.report(path)."
 
+    @property
+    def sessions(self) -> list[Watched]:
+        """The sessions on show: those that were given, and then the replays and forks that the Why tab has made."""
+        view = self._view()
+        return list(view.sessions) if view else []
+
+    def _made_sessions(self) -> list[Watched]:
+        return [session for slot in self._slots.values() for session in slot.panel._made_sessions()]
+
+    def _view(self) -> View | None:
+        return self._sessions.view(self._made_sessions())
+
     def _shows(self, sessions: Sequence[Watched]) -> bool:
         view = self._sessions.view()
         return self.comm is not None and view is not None and view.sessions == sessions
@@ -84,19 +97,26 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
 
     def _refresh(self, force: bool = False) -> bool:
         """Bring every panel up to date. False once there is nothing more to wait for."""
-        view = self._sessions.view()
+        view = self._view()
         if view is None:
             deleted = StateError("This session was deleted. What it last showed is kept here.")
             self._announce(error_box(deleted), keep_content=True)
             return False
-        if self.comm is None or self._cleared:
+        if self.comm is None:
             return False
+        if self._cleared:  # nothing is drawn, but a session that a panel made must go when its parent does
+            return bool(self._made_sessions()) or self._is_busy()
+        if view.session is not self._sessions.focus():  # the one in focus has gone
+            self._focus_on(view.session)
         # Both are read before drawing, so that the last change is drawn too.
         is_open = not all(session.monitor.closed for session in view.sessions)
-        is_busy = any(slot.panel._tasks.pending() for slot in self._slots.values())
+        was_busy = self._is_busy()
         for slot in self._slots.values():
             self._redraw(slot, view, force)
-        return is_open or is_busy
+        return is_open or was_busy or self._is_busy()
+
+    def _is_busy(self) -> bool:
+        return any(slot.panel._tasks.pending() for slot in self._slots.values())
 
     def _announce(self, notice: Html, keep_content: bool = False) -> None:
         """Show `notice` in the first panel, until that is drawn again."""
@@ -110,24 +130,24 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         action = str(message.get("action", ""))
         value = str(message.get("value", ""))
         slot = self._slots.get(str(message.get("panel", "")))
-        view = self._sessions.view()
+        view = self._view()
         if action in ("shown", "gone"):
             self._view_count = max(0, self._view_count + (1 if action == "shown" else -1))
             self._cleared = self._view_count == 0
         elif view and action == "focus" and value in map(str, range(len(view.sessions))):
-            self._focus_on(int(value))
-        elif view and slot:
+            self._focus_on(view.sessions[int(value)])
+            self._refresh(force=True)
+        elif view and slot and view.session is self._sessions.focus():  # else it was meant for one that has gone
             with slot.lock:
                 if slot.act(view.session, action, value):
                     self._redraw(slot, view, force=True)
         _POLLER.watch(self)
 
-    def _focus_on(self, index: int) -> None:
-        self._sessions.focus = index
+    def _focus_on(self, session: Watched) -> None:
+        self._sessions.focus = weakref.ref(session)
         for slot in self._slots.values():
             with slot.lock:
                 slot.change_session()
-        self._refresh(force=True)
 
 # %% ../../nbs/widgets/widget.ipynb #545bf39d
 def _refresh_safely(widget: Dashboard) -> bool:

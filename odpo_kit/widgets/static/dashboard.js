@@ -160,11 +160,95 @@ function listen(section, send) {
   });
 }
 
+// Selecting words in a completion.
+
+const MAX_PHRASE_LENGTH = 200;
+
+/** The range that is selected under `root`, or null. */
+function selectedRange(root) {
+  const selection = getSelection();
+  if (!selection.rangeCount || selection.isCollapsed) return null;
+  const range = selection.getRangeAt(0);
+  return root.contains(range.startContainer) ? range : null;
+}
+
+function completionAround(node) {
+  const element = node.nodeType === Node.ELEMENT_NODE ? node : node.parentElement;
+  return element.closest("[data-completions] .odpo-text");
+}
+
+/** The words that `range` touches in the completion where it begins, each of them whole. */
+function selectedWords(range) {
+  const completion = completionAround(range.startContainer);
+  if (!completion) return "";
+  const before = document.createRange();
+  before.setStart(completion, 0);
+  before.setEnd(range.startContainer, range.startOffset);
+  const start = before.toString().length;
+  const end = start + range.toString().length;
+  const text = completion.textContent;
+  if (text.slice(start, end).trim() !== range.toString().trim()) return ""; // it runs on into other text
+
+  const words = [...new Intl.Segmenter(undefined, {granularity: "word"}).segment(text)];
+  const touched = words.filter(({index, segment}) => index < end && index + segment.length > start);
+  return touched.map(({segment}) => segment).join("").trim();
+}
+
+/** Whether making `section` like `wanted` would change a completion in which the reader has selected something. */
+function wouldDisturbSelection(section, wanted) {
+  const range = selectedRange(section);
+  const completion = range && completionAround(range.startContainer);
+  if (!completion) return false;
+  const path = [];
+  for (let node = completion; node !== section; node = node.parentNode) {
+    path.unshift([...node.parentNode.childNodes].indexOf(node));
+  }
+  const successor = path.reduce((node, index) => node?.childNodes[index], wanted);
+  return successor?.textContent !== completion.textContent || successor.childNodes.length !== completion.childNodes.length;
+}
+
+/** Offers a button under the selected words. A selection alone does nothing: it may be meant for copying. */
+function addWhyButton(root, ask) {
+  const button = document.createElement("button");
+  button.type = "button";
+  button.className = "odpo-main odpo-ask";
+  button.textContent = "Why?";
+  button.hidden = true;
+  root.append(button);
+
+  function place() {
+    const range = selectedRange(root);
+    const words = range ? selectedWords(range) : "";
+    const box = words && [...range.getClientRects()].findLast(({width}) => width > 0);
+    button.hidden = !box || words.length > MAX_PHRASE_LENGTH;
+    if (button.hidden) return;
+    button.value = words;
+    button.title = `Why does the model write “${words}”?`;
+    const frame = root.getBoundingClientRect();
+    button.style.left = `${Math.max(0, Math.min(box.right - frame.left - 20, frame.width - button.offsetWidth))}px`;
+    button.style.top = `${box.bottom - frame.top + 5}px`;
+  }
+
+  root.addEventListener("scroll", place, {capture: true, passive: true});
+  button.addEventListener("mousedown", (event) => event.preventDefault()); // which would clear the selection
+  button.addEventListener("click", () => {
+    getSelection().removeAllRanges();
+    ask(button.value);
+  });
+  return place;
+}
+
 // Charts. The browser often shares its processor with the training, so it draws little and rests in between.
 
 const contentAround = (plot) => plot.closest("[data-panel]")?.content;
-const figureOf = (plot) => contentAround(plot)?.figures[plot.dataset.plot];
+const figureOf = (plot) => plot.closest("[data-panel]")?.figures[plot.dataset.plot];
 const appearanceOf = (plot) => `${plot.clientWidth} ${getComputedStyle(plot).color}`;
+
+/** `figures`, with the old object for each that is as it was. A progress bar can then move beside a chart at rest. */
+function keepUnchanged(old, figures) {
+  const isSame = (key) => JSON.stringify(old[key]) === JSON.stringify(figures[key]);
+  return Object.fromEntries(Object.keys(figures).map((key) => [key, isSame(key) ? old[key] : figures[key]]));
+}
 
 function isInSight(plot) {
   const box = plot.getBoundingClientRect();
@@ -281,14 +365,16 @@ function render({model, el}) {
     if (model.comm_live !== false) model.send({panel, action, value: String(value)});
   }
 
-  /** Brings a section up to date. A hidden one waits until its tab is opened. */
+  /** Brings a section up to date. A hidden one waits until its tab is opened, and one with a selection until that ends. */
   function show(section) {
     const before = section.content;
     const content = model.get(`_${section.dataset.panel}`);
     if (section.hidden || content === before) return;
-    section.content = content;
     const template = document.createElement("template");
     template.innerHTML = content.html;
+    if (wouldDisturbSelection(section, template.content)) return;
+    section.content = content;
+    section.figures = keepUnchanged(section.figures ?? {}, content.figures);
     morph(section, template.content);
     charts.draw(before?.revision !== content.revision || before?.status !== content.status);
   }
@@ -298,6 +384,7 @@ function render({model, el}) {
     if (!tabs.some((tab) => tab.dataset.tab === key)) return false;
     for (const tab of tabs) {
       const section = sections.find((candidate) => candidate.dataset.panel === tab.dataset.tab);
+      if (!section.hidden && tab.dataset.tab !== key) send(tab.dataset.tab, "leave");
       section.hidden = tab.dataset.tab !== key;
       tab.setAttribute("aria-selected", !section.hidden);
       show(section);
@@ -309,9 +396,25 @@ function render({model, el}) {
   const updates = new Map();
   for (const section of sections) {
     updates.set(`change:_${section.dataset.panel}`, () => show(section));
-    listen(section, (action, value) => send(section.dataset.panel, action, value));
+    listen(section, (action, value) => {
+      if (selectedRange(section)) getSelection().removeAllRanges(); // else it would hold back the answer
+      send(section.dataset.panel, action, value);
+    });
     show(section);
   }
+
+  const why = sections.find((section) => section.dataset.panel === "why");
+  const placeWhyButton = why && addWhyButton(root, (words) => {
+    send("why", "trace", words);
+    openTab("why");
+    why.querySelector("input")?.focus();
+  });
+  function onSelection() {
+    sections.forEach(show);
+    placeWhyButton?.();
+  }
+  document.addEventListener("selectionchange", onSelection);
+
   for (const [event, update] of updates) model.on(event, update);
   for (const tab of tabs) tab.addEventListener("click", () => openTab(tab.dataset.tab));
   const timer = setInterval(() => {
@@ -321,8 +424,10 @@ function render({model, el}) {
 
   // The kernel counts the views, so that it computes nothing for a cleared output.
   send("", "shown");
+  if (why && !why.hidden) send("why", "open");
   return () => {
     clearInterval(timer);
+    document.removeEventListener("selectionchange", onSelection);
     for (const [event, update] of updates) model.off(event, update);
     charts.purge(() => true);
     try {
