@@ -19,6 +19,7 @@ from ._mix import MixPanel
 from ._pairs import PairsPanel
 from ._panel import Panel
 from ._view import Watched, check_sessions
+from ._why import WhyPanel
 from ._widget import Dashboard, show
 
 # %% ../../nbs/widgets/dashboard.ipynb #b0178d5a
@@ -43,14 +44,15 @@ def dashboard(session: Watched, *others: Watched, panels: Iterable[type[Panel]] 
         panels: Subclasses of `Panel`. Each gets a tab, before the usual ones.
 
     Returns:
-        A widget to show as the last line of a cell. The same arguments give the same widget.
+        A widget to show as the last line of a cell. The same arguments give the same widget. Its `sessions` lists
+        those given, and then the replays and forks that the Why tab has made.
 
     Example:
         widgets.dashboard(session, session.fork(beta=0.5))
     """
     sessions = [session, *others]
     check_sessions(sessions)
-    tabs = [*_panel_classes(panels), PairsPanel, ComparisonPanel, OverTimePanel, RewardVsKLPanel]
+    tabs = [*_panel_classes(panels), PairsPanel, WhyPanel, ComparisonPanel, OverTimePanel, RewardVsKLPanel]
     if not any(each.monitor.remote for each in sessions):  # mixing needs the weights
         tabs.append(MixPanel)
     tabs.append(EventsPanel)

@@ -12,7 +12,7 @@ from functools import partial
 
 from ..debugging._progress import reporting_to
 from ..records._text import Html
-from ._markup import button, hint, tag
+from ._markup import button, error_box, hint, tag
 from ._tasks import TaskQueue
 
 # %% ../../nbs/widgets/jobs.ipynb #7f9fcdbb
@@ -24,25 +24,33 @@ class _Job:
     """Owns the progress of one piece of work, and the wish to end it."""
 
     def __init__(self, label: str, is_pointless: Callable[[], bool]) -> None:
+        self.label = label
         self.progress = (label, 0, 0)
         self.cancelled = False
         self._is_pointless = is_pointless
 
+    def is_over(self) -> bool:
+        return self.cancelled or self._is_pointless()
+
     def report(self, label: str, done: int, total: int) -> None:
-        if self.cancelled or self._is_pointless():
+        if self.is_over():
             raise _Cancelled
         self.progress = (label, done, total)
 
 # %% ../../nbs/widgets/jobs.ipynb #763bc718
 class Jobs:
-    """Owns the long work that a panel has queued and not finished."""
+    """Owns the long work that a panel has queued and not finished, and the error that it last raised."""
 
     def __init__(self, tasks: TaskQueue) -> None:
+        self.error: Html | None = None
         self._tasks = tasks
         self._jobs: list[_Job] = []  # the first is running
 
     def submit(self, label: str, work: Callable[[], object], unless: Callable[[], bool] = lambda: False) -> None:
-        """Queue `work`. It ends by itself as soon as `unless()` is true."""
+        """Queue `work`. It ends by itself as soon as `unless()` is true. A double click queues it once."""
+        if any(job.label == label and not job.cancelled for job in list(self._jobs)):
+            return
+        self.error = None
         job = _Job(label, unless)
         self._jobs.append(job)
         self._tasks.submit(label, partial(self._run, job, work))
@@ -52,6 +60,9 @@ class Jobs:
             with suppress(_Cancelled), reporting_to(job.report):
                 job.report(*job.progress)
                 work()
+        except Exception as error:
+            if not job.is_over():
+                self.error = error_box(error)
         finally:
             self._jobs.remove(job)
 

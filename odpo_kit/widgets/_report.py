@@ -23,6 +23,7 @@ from ._assets import asset
 from ._charts import ChartOptions, chart_grid, column_names, reward_vs_kl_charts, usual_charts
 from ._comparison import held_out_prompts, side_by_side, step_span
 from ._events import event_lines, latest_warnings, warning_box
+from ._habits import habit_table, habits_at_hand
 from ._held_out import evaluations_by_prompt, timeline
 from ._markup import LEGEND, hint, join, number, placeholder, tag
 from ._page import Page
@@ -69,6 +70,19 @@ def _comparison(session: Watched) -> Html:
     note = hint(f"{source}, {step_span(before, session.global_step)}. Both models draw the same random numbers.")
     return join([note, tag("div.odpo-list", side_by_side(comparison)), LEGEND])
 
+# %% ../../nbs/widgets/report.ipynb #a7255330
+def _habits(session: Watched) -> Html | None:
+    if not session.global_step:
+        return None
+    habits = habits_at_hand(session)
+    if habits is not None:
+        return habit_table(habits)
+    load = "load it with Session.load, and " if session.monitor.closed or session.monitor.remote else ""
+    return placeholder(
+        f"This run has not logged what its model writes. To list its habits, {load}call session.habits() "
+        "before session.report()."
+    )
+
 # %% ../../nbs/widgets/report.ipynb #de590c67
 def _table(values: Mapping[str, str]) -> Html:
     return tag("div.odpo-facts", *(tag("div", hint(name), tag("span", value)) for name, value in values.items()))
@@ -107,6 +121,7 @@ def _body(session: Watched) -> Page:
     key = hint("Smoothing 0.6, raw values behind. A triangle marks an edit; a band is a 95% interval.")
     contents = {
         "Curves": join([grid.html, key]) if charts else None,
+        "Habits": _habits(session),
         "Policy against reference": _comparison(session),
         "One prompt over the run": _timelines(log),
         "Latest held-out figures": _last_evaluation(log),

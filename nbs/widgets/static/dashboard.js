@@ -405,8 +405,8 @@ function render({model, el}) {
 
   const why = sections.find((section) => section.dataset.panel === "why");
   const placeWhyButton = why && addWhyButton(root, (words) => {
-    send("why", "trace", words);
     openTab("why");
+    send("why", "trace", words);
     why.querySelector("input")?.focus();
   });
   function onSelection() {
