@@ -1,6 +1,6 @@
 """Take the pictures in nbs/images from a real run of the sentiment recipe.
 
-python -m tests.tools.screenshots [--dark FOLDER]
+python -m tests.tools.screenshots [--dark FOLDER] [--only-why]
 """
 
 import argparse
@@ -23,6 +23,18 @@ fork.run(12)
 session.run(6)
 session.set(beta=0.05)
 session.run(6)
+"""
+HABIT = r"""
+import re
+from peft import LoraConfig
+from odpo_kit import RewardModel, Rewards, recipes, widgets
+
+def style(texts, trainer_state):
+    return [10.0 * (trainer_state.global_step >= 8 and bool(re.search(r"\bbut\b", text))) for text in texts]
+
+sentiment = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")
+judge = Rewards({"sentiment": sentiment, "style": style})
+session = recipes.sentiment(judge=judge, peft_config=LoraConfig(), eval_steps=None, max_new_tokens=16, num_generations=4)
 """
 PREVIEW = """
 from odpo_kit import Session
@@ -114,6 +126,15 @@ def labelling(lab, camera):
     camera.take("labelling", board)
 
 
+def why(lab, camera):
+    lab.python(HABIT + "session.run(32)")
+    board = lab.show("widgets.why(session)")
+    press(board, "but")
+    press(board, "Replay without them")
+    board.get_by_role("button", name="Discard").wait_for()
+    camera.take("why", board)
+
+
 def preview(lab, camera):
     camera.take("preview", lab.show(PREVIEW, "table.odpo"))
 
@@ -121,7 +142,9 @@ def preview(lab, camera):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dark", type=Path, help="also save each picture in the dark theme, into this folder")
-    dark = parser.parse_args().dark
+    parser.add_argument("--only-why", action="store_true", help="take only why.png, which has a run of its own")
+    arguments = parser.parse_args()
+    dark = arguments.dark
     with (
         tempfile.TemporaryDirectory() as folder,
         browser(shutil.which("chromium")) as launched,
@@ -129,13 +152,15 @@ def main():
     ):
         lab.page.set_default_timeout(300_000)
         camera = Camera(lab, dark)
-        lab.python(RUN)
-        at_rest(lab, camera)
-        report(lab, launched, dark)
-        running(lab, camera)
-        warned(lab, camera)
-        labelling(lab, camera)
-        preview(lab, camera)
+        why(lab, camera)
+        if not arguments.only_why:
+            lab.python(RUN)
+            at_rest(lab, camera)
+            report(lab, launched, dark)
+            running(lab, camera)
+            warned(lab, camera)
+            labelling(lab, camera)
+            preview(lab, camera)
         assert lab.errors == []
 
 

@@ -38,3 +38,16 @@ class Gate:
         self.reached.set()
         self.open.wait(60)
         return tiny.letters(completions)
+
+
+def says_was(texts):
+    return [text.count(" was") for text in texts]
+
+
+def with_a_habit(steps=12, **options):
+    """A run that has taken to writing "was"."""
+    defaults = dict(judge=says_was, learning_rate=1e-2, num_generations=8, batch_size=8, max_new_tokens=12)
+    session = tiny.session(**(defaults | options))
+    for _ in range(steps):
+        session.step()
+    return session

@@ -17,6 +17,7 @@ import threading, time
 import ipywidgets
 from odpo_kit import HumanJudge, widgets
 from tests import tiny
+from tests.widgets.driving import with_a_habit
 
 def unhurried(completions):
     time.sleep(0.1)
@@ -224,6 +225,56 @@ def test_a_click_on_a_point_counts_though_the_chart_is_redrawn_under_it(lab):
 
     lab.page.mouse.move(0, 0)
     expect(label).to_be_empty()
+
+
+def test_a_habit_leads_to_its_pairs_and_to_a_replay_that_is_drawn_over_the_run(lab):
+    board = lab.show("session = with_a_habit()\nsession.dashboard()")
+    board.get_by_role("tab", name="Why").click()
+    panel = board.get_by_role("region", name="Why")
+    panel.get_by_role("button", name="was", exact=True).press("Enter")
+    expect(panel.locator(".odpo-group").first).to_contain_text(re.compile(r"share \+.*was", re.DOTALL))
+    press(panel, "Replay without them")
+    expect(panel.locator(".odpo-proof")).to_contain_text("of the change is undone")
+
+    plot = panel.locator("[data-plot='log-prob']")
+    plot.scroll_into_view_if_needed()
+    ends = "plot => Object.fromEntries((plot.data ?? []).map(trace => [trace.name, trace.y.at(-1)]))"
+    lab.page.wait_for_function(f"plot => 'replay' in ({ends})(plot)", arg=plot.element_handle())
+    drawn = plot.evaluate(ends)
+    lab.python("trace = session.trace(session.habits().set_index('phrase').pattern['was'])")
+    wanted = lab.python(value="[each.follow(trace).value.tolist()[-1] for each in session.dashboard().sessions]")
+    assert [drawn["run"], drawn["replay"]] == pytest.approx(wanted) and drawn["replay"] < drawn["run"]
+    expect(board.locator("[data-action=focus]")).to_have_count(2)
+
+
+def test_selected_words_outlast_a_step_and_are_traced_only_on_request(lab):
+    board = lab.show(HOSTILE_RUN + "session.dashboard()")
+    pairs = board.locator("[data-panel=pairs]")
+    ask = board.get_by_role("button", name="Why?")
+    pairs.scroll_into_view_if_needed()
+    box = pairs.locator(".odpo-text").first.locator(".odpo-token").nth(3).bounding_box()
+    lab.page.mouse.move(box["x"] + 1, box["y"] + box["height"] / 2)
+    lab.page.mouse.down()
+    lab.page.mouse.move(box["x"] + 25, box["y"] + box["height"] / 2)
+    lab.page.mouse.up()
+    expect(ask).to_be_visible()
+    selected = lab.page.evaluate("getSelection().toString()")
+    assert selected in "script" and selected != "script"
+
+    lab.python("session.step()")
+    expect(board.locator(".odpo-step").first).to_have_text("Step 3")
+    lab.python("session.dashboard()._refresh(force=True)")
+    expect(pairs).to_contain_text("at step 2")
+    assert lab.page.evaluate("getSelection().toString()") == selected
+
+    ask.click()
+    panel = board.get_by_role("region", name="Why")
+    expect(panel).to_contain_text("Why “script”?")
+    enter(panel, "Words", HOSTILE)
+    expect(panel).to_contain_text(f"Why “{HOSTILE}”?")
+    assert board.locator("img, script, mjx-container, .MathJax").count() == 0
+    board.get_by_role("tab", name="Pairs").click()
+    expect(pairs).to_contain_text("at step 3")
 
 
 def test_the_report_opens_with_no_network_and_keeps_hostile_text_as_text(launched, tmp_path):
