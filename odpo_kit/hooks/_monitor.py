@@ -67,6 +67,9 @@ class Monitor(Protocol):
     def held_out(self) -> Sequence[Mapping[str, Any]]:
         """The held-out rows that have a prompt. Not for a closed session."""
 
+    def writing(self) -> Any:
+        """What the model wrote at each step, as a `debugging` `Writing`; None if finding that out needs the model."""
+
     def step_once(self) -> None:
         """Take one step in the background. A paused run stays paused after it. Not for a remote run."""
 

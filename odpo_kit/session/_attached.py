@@ -18,6 +18,7 @@ import pandas as pd
 from .. import errors
 from ..config import Config, _plain
 from ..data._feed import typed_rows
+from ..debugging._writing import Writing, is_self_written
 from ..errors import ConfigError, StateError, StorageError
 from ..history._log import Log
 from ..hooks._monitor import Monitor
@@ -99,6 +100,10 @@ class _RemoteMonitor:
 
     def held_out(self) -> list[dict[str, Any]]:
         return [{"prompt": prompt} for prompt in self._mailbox.status().get("held_out", [])]
+
+    def writing(self) -> Writing | None:
+        snapshot = self.log.snapshot()
+        return Writing.of(snapshot) if is_self_written(snapshot) else None
 
     def step_once(self) -> NoReturn:
         raise StateError("A run in another process cannot be stepped from here. Use resume() and pause().")

@@ -34,7 +34,8 @@ def style(texts, trainer_state):
 
 sentiment = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")
 judge = Rewards({"sentiment": sentiment, "style": style})
-session = recipes.sentiment(judge=judge, peft_config=LoraConfig(), eval_steps=None, max_new_tokens=16, num_generations=4)
+options = {"eval_steps": None, "max_new_tokens": 16, "num_generations": 4}
+session = recipes.sentiment(judge=judge, peft_config=LoraConfig(), **options)
 """
 PREVIEW = """
 from odpo_kit import Session

@@ -187,13 +187,13 @@ def test_where_blame_is_refused_the_pairs_that_the_words_won_are_replayed_withou
 
 def test_a_run_without_its_models_has_habits_and_curves_and_says_how_to_get_the_rest(tmp_path):
     session = with_a_habit(output_dir=tmp_path / "run")
-    wanted = by_step(session.trace(phrase_pattern("was")).by_step, "rate")
+    trace = session.trace(phrase_pattern("was"))
     session.close()
     for run in (session, attach(tmp_path / "run")):
         board = widgets.why(run)
-        assert "step 7" in do(board, "open") and "<b>was</b>" in _habits(run)
+        assert f"step {trace.onset}" in do(board, "open") and "<b>was</b>" in _habits(run)
         assert "Session.load" in do(board, "trace", "was") and "Replay" not in text(board, "why")
-        assert curves(board, "rate") == {"run": wanted}
+        assert curves(board, "rate") == {"run": by_step(trace.by_step, "rate")}
         board.close()
 
 
