@@ -47,7 +47,8 @@ def _whole_words(regex: str, text: str, plain: bool) -> str:
     """`regex`, which matches `text`, in any case and not as a part of longer words."""
     start = r"\b" if plain else f"(?<!{_LETTER})"
     end = r"\b" if plain else f"(?!{_LETTER})"
-    return f"(?i){start if _WORD.match(text[0]) else ''}{regex}{end if _WORD.match(text[-1]) else ''}"
+    flags = "" if text.lower() == text.upper() else "(?i)"
+    return f"{flags}{start if _WORD.match(text[0]) else ''}{regex}{end if _WORD.match(text[-1]) else ''}"
 
 
 def _escaped(unit: str) -> str:

@@ -44,6 +44,15 @@ def _compiled(pattern: object) -> re.Pattern[str]:
         raise ConfigError(f"{source!r} is not a regex: {error}. For literal text, use re.escape(text).") from error
 
 
+def _is_truth_value(answer: object) -> bool:
+    """A score, a list of scores and the −1 of `str.find` are true, but whoever returns them does not mean that."""
+    if isinstance(answer, list | tuple | set):
+        return all(isinstance(item, str | tuple) for item in answer)  # as from `re.findall`
+    if isinstance(answer, int | np.integer):
+        return bool(answer >= 0)
+    return answer is None or isinstance(answer, np.bool_ | re.Match | str)
+
+
 class _Trait:
     """Owns a pattern, and its answers so far."""
 
@@ -60,7 +69,7 @@ class _Trait:
             raise ConfigError(
                 f"{self.name} failed on {text[:80]!r}: {error!r}. It must take one text and return True or False."
             ) from error
-        if answer is None or isinstance(answer, bool | np.bool_ | re.Match | int | np.integer | str | list | set):
+        if _is_truth_value(answer):
             return bool(answer)
         raise ConfigError(
             f"{self.name} returned {answer!r:.80}, which does not say whether a text has the trait. "
