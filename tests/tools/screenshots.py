@@ -30,7 +30,7 @@ from peft import LoraConfig
 from odpo_kit import RewardModel, Rewards, recipes, widgets
 
 def style(texts, trainer_state):
-    return [10.0 * (trainer_state.global_step >= 8 and bool(re.search(r"\bbut\b", text))) for text in texts]
+    return [10.0 * (trainer_state.global_step >= 4 and bool(re.search(r"\blike\b", text))) for text in texts]
 
 sentiment = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")
 judge = Rewards({"sentiment": sentiment, "style": style})
@@ -130,7 +130,7 @@ def labelling(lab, camera):
 def why(lab, camera):
     lab.python(HABIT + "session.run(32)")
     board = lab.show("widgets.why(session)")
-    press(board, "but")
+    press(board, "like")
     press(board, "Replay without them")
     board.get_by_role("button", name="Discard").wait_for()
     camera.take("why", board)
