@@ -144,10 +144,17 @@ CHECKS: dict[str, Callable[[Log], str | None]] = {
 }
 
 
-def check_health(log: Log, step: int) -> None:
-    """Warn of whatever looks wrong after `step`."""
+def _with_cause(message: str, explain: Callable[[], str]) -> str:
+    try:
+        return f"{message} {explain()}".rstrip()
+    except Exception as error:  # the run and the warning matter more than their explanation
+        return f"{message} The tokens and pairs behind it could not be found. {type(error).__name__}: {error}"
+
+
+def check_health(log: Log, step: int, explain_fall: Callable[[], str]) -> None:
+    """Warn of whatever looks wrong after `step`. `explain_fall` names what is behind falling log-probs."""
     for name, check in CHECKS.items():
         if message := check(log):
             events = log.events()
             if not ((events["name"] == name) & (events["step"] > step - 100)).any():
-                _warn(message, name)
+                _warn(_with_cause(message, explain_fall) if check is _both_fall else message, name)

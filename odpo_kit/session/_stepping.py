@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config
+from ..debugging._displacement import explain_fall
 from ..errors import JudgeError
 from ..history._health import check_health
 from ..history._history import History
@@ -84,7 +85,7 @@ class Stepper:
             assembly.recorder.catch_up(quick=True)  # what callbacks did to the weights is part of the step
             if assembly.store.flushed_step == history.step:  # one of them saved, before the others had their turn
                 assembly.store.flush()
-        check_health(history.log, history.step)
+        check_health(history.log, history.step, partial(explain_fall, assembly.loop, history.journal.entries))
         if _is_due(history.step, assembly.loop.config.eval_steps):
             with assembly.store.in_step():
                 self._evaluate()

@@ -1,12 +1,18 @@
+import re
 import warnings
 
 import numpy as np
 import pytest
+import torch
+from peft import LoraConfig
 
+from odpo_kit.debugging import _displacement
 from odpo_kit.errors import OdpoWarning
+from odpo_kit.history import _health
 from odpo_kit.history._health import CHECKS
 from odpo_kit.history._log import Log
 from tests import tiny
+from tests.debugging.test_shifts import plain_probabilities
 
 STEPS = np.arange(1, 41)
 HEALTHY = {  # name: (level at each step, noise), shaped like a sentiment run
@@ -76,3 +82,141 @@ def test_a_run_without_pairs_is_told_why_once(arguments, advice):
 def test_a_tiny_run_that_learns_raises_nothing():
     with warnings.catch_warnings(action="error", category=OdpoWarning):
         assert len(tiny.session(batch_size=10, tokenizer=tiny.tokenizer(chat=False)).run(12)) == 12
+
+
+PAIRS = [
+    {"prompt": prompt, "chosen": " far too" + " good" * (row % 3), "rejected": " far too" + " bad" * (1 + row % 2)}
+    for row, prompt in enumerate(tiny.PROMPTS[:6])
+]
+
+
+@pytest.fixture
+def falls_at_step_2(monkeypatch):
+    monkeypatch.setattr(_health, "_both_fall", lambda log: "They fall." if len(log.rows) >= 2 else None)
+    monkeypatch.setitem(CHECKS, "log-probs fall", _health._both_fall)
+
+
+def fall_warning(session, steps=2):
+    with pytest.warns(OdpoWarning, match="They fall") as caught:
+        session.run(steps)
+    message = session.events.query("name == 'log-probs fall'").message.item()
+    assert message in [str(each.message) for each in caught]
+    return message
+
+
+def trained_groups(session):
+    """The journal's groups by step and index."""
+    updates = [entry for entry in session._history.journal.entries if entry.kind == "update"]
+    return {(entry.step, index): group for entry in updates for index, group in enumerate(entry.body["groups"])}
+
+
+def own_positions(completion):
+    return torch.tensor(completion["mask"] or [True] * len(completion["ids"]))
+
+
+@torch.no_grad()
+def plain_ches(model, group):
+    sums = []
+    for completion in group["completions"]:
+        if model.config.is_encoder_decoder:
+            labels = torch.tensor([completion["ids"]])
+            output = model.eval()(torch.tensor([group["ids"]]), labels=labels, output_hidden_states=True)
+            states = output.decoder_hidden_states[-1][0]
+        else:
+            output = model.eval()(torch.tensor([group["ids"] + completion["ids"]]), output_hidden_states=True)
+            states = output.hidden_states[-1][0, len(group["ids"]) - 1 : -1]
+        sums.append(states[own_positions(completion)].sum(0))
+    chosen, rejected = sums
+    return float(chosen @ rejected - chosen.norm() ** 2)
+
+
+def plain_gains(model, start, groups):
+    rows = []
+    for group in groups:
+        chosen = group["completions"][0]
+        change = plain_probabilities(model, group["ids"], chosen["ids"][:-1])
+        change -= plain_probabilities(start, group["ids"], chosen["ids"][:-1])
+        change[range(len(change)), chosen["ids"]] = 0
+        rows.append(change[own_positions(chosen)])
+    return torch.cat(rows).mean(0)
+
+
+def two_turns(row, answer):
+    turns = [("assistant", "It is"), ("user", "A" * (row + 1)), ("assistant", answer)]
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+CHATS = [
+    {
+        "prompt": [{"role": "user", "content": prompt}],
+        "chosen": two_turns(row, "good"),
+        "rejected": two_turns(3 - row, "bad"),
+    }
+    for row, prompt in enumerate(tiny.PROMPTS[:4])
+]
+
+
+@pytest.mark.usefixtures("falls_at_step_2")
+@pytest.mark.parametrize(
+    ("kind", "rows", "options"),
+    [
+        ("gemma2", PAIRS[:4], {"peft_config": LoraConfig(r=2)}),
+        ("t5", PAIRS[:4], {"loss_type": "simpo"}),
+        ("gpt2", CHATS, {}),
+    ],
+)
+def test_falling_log_probs_are_explained_as_a_plain_computation_would(kind, rows, options, tmp_path):
+    session = tiny.session(tiny.folder(tmp_path, kind), rows, None, batch_size=2, learning_rate=1e-2, **options)
+    random_state = torch.get_rng_state()
+    message = fall_warning(session)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    groups = trained_groups(session)
+    assert rows is not CHATS or not own_positions(groups[1, 0]["completions"][0]).all()
+    highest = sorted(groups, key=lambda place: -plain_ches(session.model, groups[place]))[:3]
+    assert ", ".join(f"step {step} pair {pair} (row {groups[step, pair]['row']})" for step, pair in highest) in message
+    assert str({"step": [step for step, _ in highest], "pair": [pair for _, pair in highest]}) in message
+    gains = plain_gains(session.model, tiny.model(kind), groups.values()).topk(3)
+    encoder = session._loop.loader.encoder
+    for gain, token in zip(gains.values.tolist(), gains.indices.tolist(), strict=True):
+        assert f"{_displacement.quoted_token(encoder, token)} ({100 * gain:+.2g})" in message
+
+
+def test_the_explanation_is_sought_once_and_leaves_the_run_as_it_was(request, monkeypatch):
+    plain = tiny.session(tiny.model("gpt2"))
+    plain.run(4)
+    request.getfixturevalue("falls_at_step_2")
+    calls = []
+    recent_pairs = _displacement.recent_pairs
+    monkeypatch.setattr(_displacement, "recent_pairs", lambda entries: calls.append(1) or recent_pairs(entries))
+    warned = tiny.session(tiny.model("gpt2"))
+    assert "CHES" in fall_warning(warned, 4) and len(calls) == 1
+    assert tiny.same_weights(tiny.weights(warned.model), tiny.weights(plain.model))
+    assert tiny.figures(warned.history).equals(tiny.figures(plain.history))
+
+
+@pytest.mark.usefixtures("falls_at_step_2")
+def test_pairs_are_named_though_the_starting_weights_are_gone():
+    message = fall_warning(tiny.session(dataset=PAIRS, judge=None, loss_type="simpo"))
+    assert re.search(r"last 6 pairs.*step \d pair \d.*tokens that gained could not be found.*starting weights", message)
+
+
+@pytest.mark.usefixtures("falls_at_step_2")
+def test_an_explanation_that_fails_ends_neither_the_run_nor_the_warning(monkeypatch):
+    def no_room(*arguments):
+        raise torch.OutOfMemoryError("No room.")
+
+    monkeypatch.setattr(_displacement, "predict", no_room)
+    session = tiny.session()
+    assert fall_warning(session, 3).endswith("could not be found. OutOfMemoryError: No room.")
+    assert session.global_step == 3
+
+
+def test_only_the_latest_distinct_pairs_are_looked_at(monkeypatch):
+    session = tiny.session(dataset=PAIRS, judge=None, batch_size=3)
+    session.run(3)
+    entries = session._history.journal.entries
+    assert sorted(pair.prompt.row for pair in _displacement.recent_pairs(entries)) == list(range(6))
+    monkeypatch.setattr(_displacement, "_MOST_PAIRS", 3)
+    assert [pair.step for pair in _displacement.recent_pairs(entries)] == [3, 3, 3]
+    monkeypatch.setattr(_displacement, "_MOST_TOKENS", 1)
+    assert len(_displacement.recent_pairs(entries)) == 1
