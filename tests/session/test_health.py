@@ -172,10 +172,11 @@ def test_falling_log_probs_are_explained_as_a_plain_computation_would(kind, rows
     assert torch.equal(torch.get_rng_state(), random_state)
     groups = trained_groups(session)
     assert rows is not CHATS or not own_positions(groups[1, 0]["completions"][0]).all()
-    highest = sorted(groups, key=lambda place: -plain_ches(session.model, groups[place]))[:3]
+    start = tiny.model(kind)
+    highest = sorted(groups, key=lambda place: -plain_ches(start, groups[place]))[:3]
     assert ", ".join(f"step {step} pair {pair} (row {groups[step, pair]['row']})" for step, pair in highest) in message
     assert str({"step": [step for step, _ in highest], "pair": [pair for _, pair in highest]}) in message
-    gains = plain_gains(session.model, tiny.model(kind), groups.values()).topk(3)
+    gains = plain_gains(session.model, start, groups.values()).topk(3)
     encoder = session._loop.loader.encoder
     for gain, token in zip(gains.values.tolist(), gains.indices.tolist(), strict=True):
         assert f"{_displacement.quoted_token(encoder, token)} ({100 * gain:+.2g})" in message
@@ -195,9 +196,9 @@ def test_the_explanation_is_sought_once_and_leaves_the_run_as_it_was(request, mo
 
 
 @pytest.mark.usefixtures("falls_at_step_2")
-def test_pairs_are_named_though_the_starting_weights_are_gone():
+def test_the_warning_is_given_though_the_starting_weights_are_gone():
     message = fall_warning(tiny.session(dataset=PAIRS, judge=None, loss_type="simpo"))
-    assert re.search(r"last 6 pairs.*step \d pair \d.*tokens that gained could not be found.*starting weights", message)
+    assert re.search(r"could not be found.*starting weights", message)
 
 
 @pytest.mark.usefixtures("falls_at_step_2")
