@@ -130,6 +130,12 @@ def plain_ches(model, group):
     return float(chosen @ rejected - chosen.norm() ** 2)
 
 
+def plain_log_ratio(model, start, group):
+    chosen = group["completions"][0]
+    ratios = tiny.plain_logps(model, group["ids"], chosen["ids"]) - tiny.plain_logps(start, group["ids"], chosen["ids"])
+    return ratios[own_positions(chosen)].sum()
+
+
 def plain_gains(model, start, groups):
     rows = []
     for group in groups:
@@ -166,13 +172,15 @@ CHATS = [
     ],
 )
 def test_falling_log_probs_are_explained_as_a_plain_computation_would(kind, rows, options, tmp_path):
-    session = tiny.session(tiny.folder(tmp_path, kind), rows, None, batch_size=2, learning_rate=1e-2, **options)
+    session = tiny.session(tiny.folder(tmp_path, kind), rows, None, batch_size=2, learning_rate=0.1, **options)
     random_state = torch.get_rng_state()
     message = fall_warning(session)
     assert torch.equal(torch.get_rng_state(), random_state)
     groups = trained_groups(session)
     assert rows is not CHATS or not own_positions(groups[1, 0]["completions"][0]).all()
     start = tiny.model(kind)
+    groups = {place: group for place, group in groups.items() if plain_log_ratio(session.model, start, group) < 0}
+    assert groups and f"In {len(groups)} of the last 4 pairs" in message
     highest = sorted(groups, key=lambda place: -plain_ches(start, groups[place]))[:3]
     assert ", ".join(f"step {step} pair {pair} (row {groups[step, pair]['row']})" for step, pair in highest) in message
     assert str({"step": [step for step, _ in highest], "pair": [pair for _, pair in highest]}) in message
