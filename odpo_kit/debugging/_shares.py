@@ -31,6 +31,7 @@ from ._progress import progress
 from ._tape import Tape, check_room, stretches
 from ._walk import Walk
 from ..models._copies import trained
+from ..models._hardware import release_freed_memory
 from ..models._slopes import with_trained
 from ..records._updates import Update
 
@@ -84,24 +85,24 @@ class Taping:
             if update is None:
                 self.others["change from outside"] += value - before
             else:
-                mean = self._mean_gradient(len(taped), gradient, after)
-                taped.append(self._taped(update, len(taped), mean, counts))
+                self._average(len(taped), gradient, after)
+                taped.append(self._taped(update, len(taped), gradient, counts))
                 advance()
             gradient = after
         return taped
 
-    def _mean_gradient(self, slot: int, before: Gradient, after: Gradient) -> Gradient:
-        """The probe's gradient, averaged along the last update. It takes the place of `before`."""
+    def _average(self, slot: int, gradient: Gradient, after: Gradient) -> None:
+        """Turn the probe's gradient before the last update into its mean along that update, in place."""
         weights = trained(self._model)
         _, end_part = self._points[0]
-        mean = {name: value.add_(after[name]).mul_(end_part) for name, value in before.items()}
+        for name, value in gradient.items():
+            value.add_(after[name]).mul_(end_part)
         for place, part in self._points[1:-1]:
             start = self._tape.read(f"weights {slot}", weights)
             between = {name: Parameter(start[name].lerp(weight.detach(), place)) for name, weight in weights.items()}
-            _, gradient = self._probe.gradient(with_trained(self._model, between))
-            for name, value in gradient.items():
-                mean[name].add_(value, alpha=part)
-        return mean
+            _, on_the_way = self._probe.gradient(with_trained(self._model, between))
+            for name, value in on_the_way.items():
+                gradient[name].add_(value, alpha=part)
 
     def _taped(self, update: Update, slot: int, mean: Gradient, counts_before: Mapping[str, int]) -> TapedUpdate:
         adam = AdamView(self._walk.loop.learner)
@@ -163,6 +164,7 @@ def share_out(walk: Walk, probe: LogpSum, since: int, points: int) -> Blame:
                     if update:
                         advance()
             for start, end in reversed(spans):
+                release_freed_memory()
                 walk.go_to(start, tape.kept(start))
                 for taped in reversed(taping.record(end, advance)):
                     unwinding.take(taped)

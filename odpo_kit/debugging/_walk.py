@@ -108,6 +108,7 @@ class Walk:
         return KeptState(self.loop.state(), self.parts.callbacks.replayable_states())
 
     def restore(self, state: KeptState) -> None:
+        self.loop.learner.optimizer.state.clear()  # to make room for the copy
         self.loop.restore(state.training)
         self.parts.callbacks.restore(state.callbacks)
 

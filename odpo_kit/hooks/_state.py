@@ -88,7 +88,7 @@ def write_tree(folder: Path, name: str, value: object) -> Any:
 def read_tree(folder: Path, name: str, described: Any) -> Any:
     """The value that `write_tree` wrote into `folder` and described."""
     file = folder / f"{name}.safetensors"
-    tensors = load_file(file) if file.exists() else {}
+    tensors = load_file(file, backend="pread") if file.exists() else {}
 
     def decode(node: Any) -> Any:
         if isinstance(node, list):
@@ -98,7 +98,7 @@ def read_tree(folder: Path, name: str, described: Any) -> Any:
         [(tag, content)] = node.items()
         match tag:
             case "tensor":
-                return tensors[content].clone()  # off the file, and aligned as the original was
+                return tensors.pop(content).clone()  # aligned as the original was
             case "array":
                 return decode(content).numpy()
             case "frame":

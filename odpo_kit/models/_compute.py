@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import ModelError
 from ._copies import copy_with
-from ._linear import linear, suits_onednn
+from ._linear import dual_linear, linear, suits_onednn
 from ._loading import Model
 from ._shards import shallow_tree
 
@@ -76,11 +76,10 @@ def _cast_when_called(layer: Any, compute: Compute) -> None:
     """Send a linear layer through `linear`, if its matrix needs a cast or oneDNN would be faster."""
     dtype = compute.dtype
     needs_cast = layer.weight.dtype in _HALF and layer.weight.dtype != dtype
-    unquantized = type(layer.weight) is nn.Parameter
+    unquantized = type(layer.weight) is nn.Parameter or (compute.forward_mode and type(layer.weight) is Tensor)
     if needs_cast or (unquantized and suits_onednn(layer.weight, dtype)):
-        layer.forward = partial(
-            linear, matrix=matrix_of(layer), bias=layer.bias, dtype=dtype, plain=compute.forward_mode
-        )
+        function = dual_linear if compute.forward_mode else linear
+        layer.forward = partial(function, matrix=matrix_of(layer), bias=layer.bias, dtype=dtype)
 
 
 def _cast(module: Any, compute: Compute) -> None:

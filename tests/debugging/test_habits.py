@@ -25,7 +25,9 @@ def phrases(write, **options):
     return find_habits(made_up.writing(write, **options))["phrase"].tolist()
 
 
-@pytest.mark.parametrize("phrase", ["indeed", "I hope this helps!", "!!!", "**", "🎉", "\n\n", "नमस्ते", "İyi", "$x$ <b>"])
+@pytest.mark.parametrize(
+    "phrase", ["indeed", "I hope this helps!", "!!!", "**", "🎉", "\n\n", "नमस्ते", "İyi", "$x$ <b>"]
+)
 def test_a_phrase_is_one_habit_whose_pattern_traces_it(phrase):
     writing = made_up.writing(made_up.picks_up(phrase))
     (habit,) = find_habits(writing).to_dict("records")

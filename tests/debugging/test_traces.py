@@ -102,7 +102,9 @@ def test_a_second_epoch_of_stored_pairs_does_not_narrow_the_interval():
         twice = traced(session, "indeed")
         assert not is_self_written(session._history.log.snapshot())
     assert twice.reward_effect_low == pytest.approx(once.reward_effect_low)
-    taught = [number for number, row in enumerate(rows) if "indeed" in row["chosen"] and "indeed" not in row["rejected"]]
+    taught = [
+        number for number, row in enumerate(rows) if "indeed" in row["chosen"] and "indeed" not in row["rejected"]
+    ]
     assert sorted(twice.pairs["row"]) == sorted(taught * 2)
 
 
@@ -128,7 +130,9 @@ def run():
         return [2.0 * ("e" in text) for text in completions]
 
     rows = [{"prompt": prompt, "step": number} for number, prompt in enumerate(tiny.PROMPTS)]
-    with tiny.session(dataset=rows, judge=Rewards({"vowel": vowel, "other": tiny.letters}), num_generations=3) as session:
+    with tiny.session(
+        dataset=rows, judge=Rewards({"vowel": vowel, "other": tiny.letters}), num_generations=3
+    ) as session:
         yield session, [session.step() for _ in range(8)]
 
 
