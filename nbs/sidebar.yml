@@ -16,6 +16,8 @@ website:
           - reference/rewards.qmd
           - reference/model_judges.qmd
           - reference/dashboard.qmd
+          - reference/habits.qmd
+          - reference/debugging.qmd
           - reference/callbacks.qmd
           - reference/checkpoints.qmd
           - reference/restarts.qmd

@@ -71,6 +71,7 @@ def online_run(weights, seed):
 
 def proof(make, weights, seed):
     session, probe = make(weights, seed)
+    session.watch("probe", probe)  # which a replay goes on with
     for _ in range(16):
         session.step()
     blame = session.blame(probe)
@@ -78,15 +79,15 @@ def proof(make, weights, seed):
 
     def undone(without):
         with session.replay(without=without) as replayed:
-            replayed.watch("probe", probe)
-            value = replayed._assembly.watches["probe"](replayed)
+            value = replayed.history["probe"].iloc[-1]
         return (blame.curve.value.iloc[-1] - value) / blame.change
 
     by_chance = [undone(blame.top(len(blame)).sample(len(top), random_state=draw)) for draw in range(5)]
     planted = f", {(top.row < 8).sum()} planted" if make is planted_run else ""
     print(
-        f"{make.__name__}, {weights}, seed {seed}: change {blame.change:+.2f}, residual {blame.residual / blame.change:+.1%}; "
-        f"without the top {len(top)}{planted}: {undone(top):.0%} undone, {top.share.sum() / blame.change:.0%} by shares; "
+        f"{make.__name__}, {weights}, seed {seed}: change {blame.change:+.2f}, "
+        f"residual {blame.residual / blame.change:+.1%}; without the top {len(top)}{planted}: "
+        f"{undone(top):.0%} undone, {top.share.sum() / blame.change:.0%} by shares; "
         f"without random ones: {min(by_chance):.0%} to {max(by_chance):.0%}",
         flush=True,
     )

@@ -145,7 +145,7 @@ def test_a_watch_ends_a_run_goes_along_to_forks_and_can_be_ended():
     session.watch("steps", None)
     assert fork.step().metrics["steps"] == 3 and "steps" not in session.step().metrics
     for name in ("loss", "rewards/chosen", "", PROBE):
-        with pytest.raises(ConfigError, match="name|own figures"):
+        with pytest.raises(ConfigError, match=r"name|own figures"):
             session.watch(name, PROBE)
     with pytest.raises(ConfigError, match="no watch called 'steps'"):
         session.watch("steps", None)

@@ -8,7 +8,7 @@ from odpo_kit import Session, SyncRefModelCallback
 from odpo_kit.averaging import sync_reference
 from odpo_kit.errors import ConfigError, DataError, OdpoWarning, StateError
 from tests import tiny
-from tests.debugging.runs import PAIRS, PROBE, lora, record_of, stepped, stored
+from tests.debugging.runs import PROBE, lora, record_of, stepped, stored
 
 pytestmark = pytest.mark.filterwarnings("error:From step")
 

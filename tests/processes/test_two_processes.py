@@ -97,6 +97,16 @@ def test_two_processes_go_back_to_a_step_bit_for_bit(sharding, adapter, together
     assert "replay" not in back["events"]  # the name of a replay's warnings
 
 
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_two_processes_answer_why_as_one_does_or_name_the_way(sharding, together, folder):
+    found = together[sharding, "full"]["why"]
+    for name, expected in work.ask_why(folder, "auto").items():
+        if sharding != "none" and name in ("follow", "blame", "replay"):
+            assert "sharded weights" in found[name] and "Session.load()" in found[name]
+        else:
+            assert expected and found[name] == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_each_process_gathers_weights_whose_rows_do_not_divide(rank, together, folder):
     torch.testing.assert_close(torch.load(folder / f"uneven-{rank}.pt"), work.uneven_weights(), atol=0, rtol=0)

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from odpo_kit import BEMACallback, Callback, Session, SyncRefModelCallback
+from odpo_kit import BEMACallback, Callback, Probe, Session, SyncRefModelCallback
 from odpo_kit.errors import StateError
 from odpo_kit.models._shards import whole
 from tests import tiny
@@ -107,6 +107,26 @@ def go_back(folder, sharding, adapter):
     return {"states": states, "events": list(session.events.name)}
 
 
+def ask_why(folder, sharding):
+    """What the debugging calls answer, or how they refuse."""
+    session = tiny.session(str(folder / "base"), sharding=sharding, batch_size=5, learning_rate=2e-4)
+    probe = Probe("The cast was", " good", against=" bad")
+    session.watch("probe", probe)
+    session.run(2)
+    calls = {
+        "follow": lambda: session.follow(probe).value,
+        "blame": lambda: session.blame(probe).to_frame().share,
+        "replay": lambda: session.replay(without=session.trace("e").pairs.head(1)).history.probe.dropna(),
+    }
+    answers = {"watch": session.history.probe.tolist(), "shifts": session.shifts("It was").change.tolist()}
+    for name, call in calls.items():
+        try:
+            answers[name] = call().tolist()
+        except StateError as error:
+            answers[name] = str(error)
+    return answers
+
+
 def uneven_weights():
     """Rows that divide between two processes, that do not, and that leave one with none."""
     shapes = [(4, 3), (5, 3), (1, 4), (3,), (1,), (3, 2, 2)]
@@ -133,6 +153,7 @@ def compare_engines(folder, *shardings):
                 "trained": train(folder, sharding, adapter),
                 "resumed": resume(folder, f"auto-{adapter}", sharding),
                 "back": go_back(folder, sharding, adapter),
+                "why": ask_why(folder, sharding) if adapter == "full" else None,
             }
             if torch.distributed.get_rank() == 0:
                 torch.save(

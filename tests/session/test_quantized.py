@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from odpo_kit import Session
+from odpo_kit import Probe, Session
 from odpo_kit.errors import ModelError
 from tests import tiny
 
@@ -34,6 +34,8 @@ def test_lora_trains_and_resumes_on_a_four_bit_base(tmp_path):
     assert any(weight.dtype == torch.uint8 for weight in session.model.parameters())
     frame = session.compare(tiny.PROMPTS).to_frame()
     assert list(frame.reference) == start != list(frame.policy)
+    blame = session.blame(Probe("The cast was", " good", against=" bad"), points=4)
+    assert abs(blame.residual) < 0.01 * blame.to_frame().share.abs().sum()
 
     loaded = Session.load(session.save(tmp_path / "saved"), model=quantized(), dataset=tiny.PROMPTS, judge=tiny.letters)
     assert loaded.step().metrics["loss"] == pytest.approx(session.step().metrics["loss"], abs=1e-5)

@@ -25,7 +25,7 @@ title: API
 # The order of the page, and where each module is explained at length. Any other module comes last.
 GUIDES = {
     "session": "[checkpoints](checkpoints.qmd) and [metrics](metrics.qmd#training-metrics)",
-    "debugging": "[why did it learn that?](debugging.qmd) and [habits and traces](habits.qmd)",
+    "debugging": "[asking why](debugging.qmd) and [habits and traces](habits.qmd)",
     "config": "[which options can change during a run](options.qmd)",
     "records": "",
     "data": "[sources and layouts](data.qmd)",
