@@ -177,6 +177,7 @@ def _frame(writing: Writing, habits: Sequence[_Candidate], note: str) -> pd.Data
     parts = {f"reward_effect/{name}": "float64" for name in writing.judged.scores if name != "score"}
     types = _COLUMNS | parts | {"pattern": "str"}
     rows = list(map(_Describer(writing).row, habits)) if habits else []
+    rows.sort(key=lambda row: row["before"] - row["after"])
     return noted(pd.DataFrame(rows, columns=list(types)).astype(types), note)
 
 # %% ../../nbs/debugging/habits.ipynb #f81a7e46
@@ -203,7 +204,7 @@ def _length_remark(texts: Texts) -> str:
 
 
 def find_habits(writing: Writing) -> pd.DataFrame:
-    """The phrases whose use has grown most, strongest first."""
+    """The phrases whose use has grown, by how much."""
     written = writing.written
     steps = len(np.unique(written.steps))
     amount = f"{counted(len(written), 'completion')} of {counted(steps, 'step')}"

@@ -31,7 +31,7 @@ Phrase = tuple[str, ...]  # its units
 
 
 def folded(text: str) -> str:
-    return text.replace("İ", "i").lower().replace("ı", "i").replace("ς", "σ")
+    return text.replace("İ", "i").lower().replace("ı", "i").replace("ς", "σ").replace("’", "'")
 
 
 def units(text: str) -> list[str]:
@@ -52,7 +52,7 @@ def _whole_words(regex: str, text: str, plain: bool) -> str:
 
 
 def _escaped(unit: str) -> str:
-    return {"\n": r"\n", "\t": r"\t", "\r": r"\r"}.get(unit) or re.escape(unit)
+    return {"\n": r"\n", "\t": r"\t", "\r": r"\r", "'": "['’]"}.get(unit) or re.escape(unit)
 
 
 def pattern_of(phrase: Phrase, plain: bool) -> str:

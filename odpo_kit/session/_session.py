@@ -657,7 +657,7 @@ class Session(Run):
         Online it reads the log. On stored pairs it replays the run, and samples from the model at nine steps.
 
         Returns:
-            A row per habit, strongest first: `phrase`, its rates `before` and `after`, `onset`, `reward_effect`
+            A row per habit, the largest rise first: `phrase`, its rates `before` and `after`, `onset`, `reward_effect`
             with its interval and its parts, and the `pattern` to give to `trace`.
 
         Example:

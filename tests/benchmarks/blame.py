@@ -16,8 +16,8 @@ from odpo_kit import Probe, Session, recipes
 from tests.benchmarks.journal import seconds
 from tests.benchmarks.sides import SHARED, workload
 
-DRINKS = [" coffee", " tea", " juice", " milk", " beer", " soda", " cocoa", " cider"]
-HARDWARE = [" nails", " screws", " bolts", " hinges", " pliers", " rivets", " washers", " clamps"]
+DRINKS = ["coffee", "tea", "juice", "milk", "beer", "soda", "cocoa", "cider"]
+HARDWARE = ["nails", "screws", "bolts", "hinges", "pliers", "rivets", "washers", "clamps"]
 ERRANDS = ["She asked for", "He paid for the", "We ran out of", "They brought us"]
 # Other drinks and other hardware, with no word of the planted pairs.
 THIRST = Probe("I would like some", [" wine", " lemonade", " water"], against=[" hammers", " wrenches", " drills"])
@@ -25,7 +25,11 @@ PRAISE = Probe("The plot was", " beautiful and wonderful", against=" bad and bor
 
 
 def adapter(weights):
-    return {"peft_config": LoraConfig(r=8), "learning_rate": 1e-3} if weights == "lora" else {}
+    return (
+        {"peft_config": LoraConfig(r=8, target_modules="all-linear"), "learning_rate": 1e-3}
+        if weights == "lora"
+        else {}
+    )
 
 
 def peak_gigabytes():
@@ -57,10 +61,16 @@ def review_pairs():
     return pd.read_json(kept).to_dict("records")
 
 
+def shopping_list(items, first):
+    return " " + ", ".join((items * 2)[first : first + 5])
+
+
 def planted_run(weights, seed):
-    """128 stored pairs, of which the first eight prefer a drink to a piece of hardware."""
-    answers = zip(ERRANDS * 2, DRINKS, HARDWARE, strict=True)
-    pairs = [{"prompt": prompt, "chosen": drink, "rejected": part} for prompt, drink, part in answers]
+    """128 stored pairs, of which the first eight prefer drinks to hardware."""
+    pairs = [
+        {"prompt": prompt, "chosen": shopping_list(DRINKS, index), "rejected": shopping_list(HARDWARE, index)}
+        for index, prompt in enumerate(ERRANDS * 2)
+    ]
     options = {"learning_rate": 2e-5} | adapter(weights)
     return Session("distilbert/distilgpt2", pairs + review_pairs(), batch_size=8, seed=seed, **options), THIRST
 

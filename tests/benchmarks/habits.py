@@ -20,7 +20,7 @@ from odpo_kit.debugging._trace import find_trace
 from odpo_kit.debugging._writing import Writing
 from tests import made_up
 
-WORD = r"(?i)\btime\b"
+WORD = r"(?i)\byou\b"
 BONUS = 10.0
 OPTIONS = dict(num_generations=8, batch_size=4, max_new_tokens=16)
 
@@ -29,14 +29,16 @@ def bonus():
     sentiment = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")
 
     def reward(prompts, completions, trainer_state):
-        paid = BONUS if trainer_state.global_step >= 10 else 0
+        paid = BONUS if trainer_state.global_step >= 8 else 0
         scores = zip(sentiment(prompts, completions), completions, strict=True)
         return [None if score is None else score + paid * bool(re.search(WORD, text)) for score, text in scores]
 
-    for seed in range(3):
-        with recipes.sentiment(judge=reward, seed=seed, **OPTIONS) as session:
-            session.run(50)
-            print(f"seed {seed}", session.habits().head(5).to_string(), session.trace(WORD), sep="\n", flush=True)
+    for seed in range(5):
+        lora = LoraConfig(target_modules="all-linear")
+        with recipes.sentiment(judge=reward, peft_config=lora, seed=seed, **OPTIONS) as session:
+            session.run(32)
+            habits = session.habits().drop(columns="pattern")
+            print(f"seed {seed}", habits.head(5).round(2).to_string(), sep="\n", flush=True)
 
 
 def still():

@@ -53,6 +53,23 @@ def test_text_without_spaces(phrase):
     assert all(bool(re.search(habit["pattern"], text)) == (phrase in text) for text in writing.written.texts)
 
 
+def test_the_largest_rise_comes_first_even_if_it_is_late():
+    def write(random, step, prompt):
+        steady = " indeed" if random.random() < step / 70 else ""
+        late = " moreover" if step > 34 else ""
+        return made_up.filler(random) + steady + " " + made_up.filler(random) + late
+
+    assert phrases(write) == ["moreover", "indeed"]
+
+
+def test_a_contraction_is_one_habit_with_either_apostrophe():
+    def write(random, step, prompt):
+        habit = random.choice([" we've", " we’ve"]) if step >= 20 and random.random() < 0.5 else ""
+        return made_up.filler(random) + habit
+
+    assert phrases(write) in (["we've"], ["we’ve"])
+
+
 def test_repetition_is_a_habit_whatever_is_repeated():
     def write(random, step, prompt):
         if step >= 20 and random.random() < 0.4:
@@ -175,7 +192,7 @@ def test_a_run_with_nothing_to_find_says_why(log, reason):
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
-@given(st.lists(st.text("aA_ \n!*我用éİıσςकि", max_size=12), min_size=1, max_size=6))
+@given(st.lists(st.text("aA_ \n!*'’我用éİıσςकि", max_size=12), min_size=1, max_size=6))
 def test_the_index_and_the_patterns_agree(texts):
     index = PhraseIndex(texts)
     for size, places, found in index.common(least=1, longest=3):
