@@ -8,6 +8,7 @@ __all__ = ['Estimate', 'score_effect', 'win_effect', 'Effects', 'find_effects', 
 # %% ../../nbs/debugging/effects.ipynb #77860b13
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,7 +72,60 @@ def score_effect(scores: Floats, marks: Marks, lengths: Floats, groups: Ints) ->
 
 # %% ../../nbs/debugging/effects.ipynb #4ecba79a
 def _sigmoid(logits: Floats) -> Floats:
-    return np.asarray((1 + np.tanh(logits / 2)) / 2)
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
+class _Fit(NamedTuple):
+    weights: Floats  # the trait's is first
+    likelihood: float  # its log, with Firth's penalty
+    slopes: Floats  # of that
+    information: Floats
+
+
+def _fit_at(features: Floats, weights: Floats) -> _Fit:
+    logits = features @ weights
+    wins = _sigmoid(logits)
+    variances = (wins * _sigmoid(-logits)).clip(min=1e-100)
+    information = features.T @ (features * variances[:, None])
+    leverage = variances * ((features @ np.linalg.pinv(information)) * features).sum(axis=1)
+    likelihood = np.linalg.slogdet(information).logabsdet / 2 - np.logaddexp(0, -logits).sum()
+    return _Fit(weights, float(likelihood), features.T @ (1 - wins + leverage * (0.5 - wins)), information)
+
+
+def _best_fit(features: Floats, start: Floats, held: int = 0) -> _Fit:
+    """Newton's method, with a step halved until it gains. The first `held` weights stay as they are."""
+    fit = _fit_at(features, start)
+    for _ in range(200):
+        step = np.zeros_like(start)
+        step[held:] = np.linalg.pinv(fit.information[held:, held:]) @ fit.slopes[held:]
+        step /= max(1.0, np.abs(step).max() / (2 + np.abs(fit.weights).max()))
+        while step @ fit.slopes > 1e-5:  # the gain that it promises
+            tried = _fit_at(features, fit.weights + step)
+            if tried.likelihood > fit.likelihood:
+                break
+            step /= 2
+        else:
+            break
+        fit = tried
+    return fit
+
+# %% ../../nbs/debugging/effects.ipynb #6f34b66c
+def _interval_end(features: Floats, best: _Fit, side: int) -> float:
+    too_near = 0.0
+    too_far = math.inf
+    distance = _Z * math.sqrt(np.linalg.pinv(best.information)[0, 0])
+    for _ in range(30):
+        weights = best.weights.copy()
+        weights[0] += side * distance
+        loss = best.likelihood - _best_fit(features, weights, held=1).likelihood
+        score = math.sqrt(2 * max(loss, 0.1))
+        if abs(score - _Z) < 0.005:
+            break
+        too_near, too_far = (distance, too_far) if score < _Z else (too_near, distance)
+        distance *= _Z / score
+        if not too_near < distance < too_far:
+            distance = (too_near + too_far) / 2
+    return float(best.weights[0] + side * distance)
 
 
 def win_effect(trait_gaps: Floats, length_gaps: Floats) -> Estimate:
@@ -83,19 +137,9 @@ def win_effect(trait_gaps: Floats, length_gaps: Floats) -> Estimate:
     if np.square(trait_gaps - basis @ (basis.T @ trait_gaps)).sum() < 1e-6:
         return Estimate(differing)
     features = np.column_stack([trait_gaps, basis * math.sqrt(len(basis))])
-    weights = np.zeros(features.shape[1])
-    for _ in range(200):
-        wins = _sigmoid(features @ weights)
-        variances = wins * (1 - wins)
-        covariance = np.linalg.pinv(features.T @ (features * variances[:, None]))
-        leverage = variances * ((features @ covariance) * features).sum(axis=1)
-        step = covariance @ (features.T @ (1 - wins + leverage * (0.5 - wins)))
-        size = np.abs(step).max()
-        weights += step / max(1.0, size / 2) / (1 + leverage.max())  # a full step can overshoot
-        if size < 1e-5:
-            break
-    half = _Z * math.sqrt(covariance[0, 0])
-    return Estimate(differing, *_sigmoid(weights[0] + np.array([0, -half, half])).tolist())
+    best = _best_fit(features, np.zeros(features.shape[1]))
+    logits = [best.weights[0], _interval_end(features, best, -1), _interval_end(features, best, 1)]
+    return Estimate(differing, *_sigmoid(np.array(logits)).tolist())
 
 # %% ../../nbs/debugging/effects.ipynb #7c717613
 @dataclass(frozen=True)

@@ -87,8 +87,10 @@ class _Merger:
         for candidate in self._candidates:
             if len(self._marks) == _MOST_HABITS or self._tests >= _MOST_TESTS:
                 break
-            if not self._is_explained(candidate):
-                habit = self._longest(self._shortest(candidate))
+            if self._is_explained(candidate):
+                continue
+            habit = self._longest(self._shortest(candidate))
+            if habit is candidate or not self._is_explained(habit):
                 self._marks[habit] = habit.marks(self._count)
         return list(self._marks)
 

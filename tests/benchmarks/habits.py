@@ -38,7 +38,8 @@ def bonus():
         with recipes.sentiment(judge=reward, peft_config=lora, seed=seed, **OPTIONS) as session:
             session.run(32)
             habits = session.habits().drop(columns="pattern")
-            print(f"seed {seed}", habits.head(5).round(2).to_string(), sep="\n", flush=True)
+            print(f"seed {seed}", habits.head(5).round(2).to_string(), sep="\n")
+            print(repr(session.trace(WORD)).partition(" reward_effect")[0], flush=True)
 
 
 def still():

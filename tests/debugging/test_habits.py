@@ -93,7 +93,7 @@ def test_a_long_formula_is_one_habit_and_another_word_is_a_second():
 
 def test_a_word_is_not_crowded_out_by_its_settings():
     def write(random, step, prompt):
-        setting = random.choice(["first time", "first time", "first time", "time to", "long time"])
+        setting = random.choice(["first time", "first time", "first time", "time for", "long time"])
         has = random.random() < (0.6 if step >= 20 else 0.02)
         return f"{made_up.filler(random)} {setting if has else ''} {made_up.words(random, 2)}"
 
@@ -102,7 +102,7 @@ def test_a_word_is_not_crowded_out_by_its_settings():
 
 def test_longer_completions_make_no_habit_of_common_words():
     def write(random, step, prompt):
-        has = step >= 20 and random.random() < 0.3
+        has = step >= 20 and random.random() < 0.8
         return made_up.words(random, random.integers(3, 8) + step) + (" indeed" if has else "")
 
     habits = find_habits(made_up.writing(write))

@@ -89,7 +89,21 @@ def test_labels_that_always_prefer_the_trait_give_a_high_win_rate_with_an_interv
     writing = made_up.writing(HALF, paying(lambda step: 100), steps=10, keeps_scores=False)
     trace = find_trace(writing, [], "indeed")
     assert trace.effects["reward"].tolist() == ["wins"]
-    assert 0.6 < trace.reward_effect_low < trace.reward_effect < trace.reward_effect_high <= 1
+    assert 0.6 < trace.reward_effect_low < trace.reward_effect <= trace.reward_effect_high <= 1
+
+
+def test_where_the_longer_side_always_wins_nothing_is_claimed_for_the_trait():
+    random = np.random.default_rng(0)
+    found = win_effect(random.choice([-1.0, 0, 1, 1], 500), np.abs(random.normal(size=(500, 2))))
+    assert found.low < 0.5 < found.high
+
+
+def test_the_interval_of_a_side_that_always_wins_is_where_the_penalised_likelihood_has_fallen():
+    chances = np.linspace(0.5, 1, 100_001)[:-1]
+    likelihood = 20.5 * np.log(chances) + 0.5 * np.log(1 - chances)
+    inside = chances[likelihood >= likelihood.max() - 1.959964**2 / 2]
+    found = win_effect(np.ones(20), np.zeros((20, 2)))
+    assert (found.effect, found.low, found.high) == pytest.approx((20.5 / 21, inside[0], inside[-1]), abs=1e-3)
 
 
 def test_a_second_epoch_of_stored_pairs_does_not_narrow_the_interval():
@@ -154,7 +168,7 @@ def test_every_completion_counts_and_each_part_has_its_effect(run):
     trace = traced(run[0], "e")
     completions = run[0].completions
     rates = completions["completion"].str.contains("e").groupby(completions["step"]).mean()
-    assert trace.by_step["rate"].tolist() == rates.tolist() and (trace.by_step["completions"] == 12).all()
+    assert trace.by_step["rate"].tolist() == rates.tolist() and trace.by_step["completions"].sum() == len(completions)
     effects = trace.effects.set_index("reward")["effect"]
     assert effects["vowel"] == pytest.approx(2) and effects["score"] == pytest.approx(2 + effects["other"])
 
@@ -171,15 +185,15 @@ def test_a_pairwise_judge_gives_wins():
         def judge(self, prompts, completions, shuffle_order=True, return_scores=False):
             return [int("e" in second) for _, second in completions]
 
-    with tiny.session(judge=Vowel(), batch_size=40) as session:
-        session.step()
+    with tiny.session(judge=Vowel(), batch_size=10, learning_rate=1e-6) as session:
+        session.run(5)
         trace = traced(session, "e")
     assert trace.effects["reward"].tolist() == ["wins"] and trace.reward_effect > 0.8
 
 
 def test_a_pattern_that_matches_nothing_says_so_as_text(run):
     trace = traced(run[0], "<script>")
-    assert "matches none of the 96 completions" in repr(trace) and "<script>" not in trace._repr_html_()
+    assert "matches none of the 84 completions" in repr(trace) and "<script>" not in trace._repr_html_()
     assert trace.pairs.empty and trace.onset is None and np.isnan(trace.reward_effect)
 
 

@@ -152,6 +152,10 @@ def two_turns(row, answer):
     return [{"role": role, "content": content} for role, content in turns]
 
 
+def lowers_chosen(batch):
+    return batch.chosen_logps.sum(1)
+
+
 CHATS = [
     {
         "prompt": [{"role": "user", "content": prompt}],
@@ -168,7 +172,7 @@ CHATS = [
     [
         ("gemma2", PAIRS[:4], {"peft_config": LoraConfig(r=2)}),
         ("t5", PAIRS[:4], {"loss_type": "simpo"}),
-        ("gpt2", CHATS, {}),
+        ("gpt2", CHATS, {"loss_type": lowers_chosen}),
     ],
 )
 def test_falling_log_probs_are_explained_as_a_plain_computation_would(kind, rows, options, tmp_path):
@@ -191,13 +195,13 @@ def test_falling_log_probs_are_explained_as_a_plain_computation_would(kind, rows
 
 
 def test_the_explanation_is_sought_once_and_leaves_the_run_as_it_was(request, monkeypatch):
-    plain = tiny.session(tiny.model("gpt2"))
+    plain = tiny.session(tiny.model("gpt2"), loss_type=lowers_chosen)
     plain.run(4)
     request.getfixturevalue("falls_at_step_2")
     calls = []
     recent_pairs = _displacement.recent_pairs
     monkeypatch.setattr(_displacement, "recent_pairs", lambda entries: calls.append(1) or recent_pairs(entries))
-    warned = tiny.session(tiny.model("gpt2"))
+    warned = tiny.session(tiny.model("gpt2"), loss_type=lowers_chosen)
     assert "CHES" in fall_warning(warned, 4) and len(calls) == 1
     assert tiny.same_weights(tiny.weights(warned.model), tiny.weights(plain.model))
     assert tiny.figures(warned.history).equals(tiny.figures(plain.history))
@@ -215,7 +219,7 @@ def test_an_explanation_that_fails_ends_neither_the_run_nor_the_warning(monkeypa
         raise torch.OutOfMemoryError("No room.")
 
     monkeypatch.setattr(_displacement, "predict", no_room)
-    session = tiny.session()
+    session = tiny.session(loss_type=lowers_chosen)
     assert fall_warning(session, 3).endswith("could not be found. OutOfMemoryError: No room.")
     assert session.global_step == 3
 

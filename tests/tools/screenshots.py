@@ -30,12 +30,12 @@ from peft import LoraConfig
 from odpo_kit import RewardModel, Rewards, recipes, widgets
 
 def style(texts, trainer_state):
-    return [10.0 * (trainer_state.global_step >= 4 and bool(re.search(r"\blike\b", text))) for text in texts]
+    return [10 * (trainer_state.global_step >= 8 and bool(re.search(r"(?i)\byou\b", t))) - ("\n" in t) for t in texts]
 
 sentiment = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")
 judge = Rewards({"sentiment": sentiment, "style": style})
-options = {"eval_steps": None, "max_new_tokens": 16, "num_generations": 4}
-session = recipes.sentiment(judge=judge, peft_config=LoraConfig(), **options)
+options = {"eval_steps": None, "max_new_tokens": 16, "num_generations": 8, "batch_size": 4}
+session = recipes.sentiment(judge=judge, peft_config=LoraConfig(target_modules="all-linear"), **options)
 """
 PREVIEW = """
 from odpo_kit import Session
@@ -128,9 +128,9 @@ def labelling(lab, camera):
 
 
 def why(lab, camera):
-    lab.python(HABIT + "session.run(32)")
+    lab.python(HABIT + "session.run(26)")
     board = lab.show("widgets.why(session)")
-    press(board, "like")
+    press(board, "you")
     press(board, "Replay without them")
     board.get_by_role("button", name="Discard").wait_for()
     camera.take("why", board)
