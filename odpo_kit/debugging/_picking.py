@@ -33,7 +33,10 @@ def _keys(frame: pd.DataFrame, argument: str) -> list[str]:
     names = ["step", "row", "completion"] if is_log else [*_NUMBERS, "chosen", "rejected"]
     keys = [name for name in names if name in frame]
     if "step" not in keys and "row" not in keys:
-        raise DataError(f"The frame in {argument} has neither `step` nor `row`, so it names no pair. Keep one of them.")
+        raise DataError(
+            f"The frame in {argument} has neither `step` nor `row`, so it names no pair. Keep one of them as a column; "
+            "after a groupby, reset_index() does that."
+        )
     return keys
 
 

@@ -26,8 +26,8 @@ def logp_sum(loop: Loop, probe: object) -> LogpSum:
     if isinstance(probe, Probe):
         return encode_probe(loop, probe)
     if not isinstance(probe, Trace):
-        hint = "A function has no gradient; follow() and watch() take one." if callable(probe) else ""
-        raise ConfigError(f"This takes a Probe(prompt, text) or a trace(pattern); got {type(probe).__name__}. {hint}")
+        hint = " A function has no gradient; follow() and watch() take one." if callable(probe) else ""
+        raise ConfigError(f"This takes a Probe(prompt, text) or a trace(pattern); got {type(probe).__name__}.{hint}")
     pattern, groups = matches(probe)
     if pattern is None:
         raise ConfigError("The trace of a function marks no words whose log-prob could be measured. Write a Probe.")

@@ -16,6 +16,8 @@ from ._view import Watched
 # %% ../../nbs/widgets/branches.ipynb #7f09b6a5
 @dataclass(frozen=True, eq=False)
 class Branch:
+    """A replay or a fork, with the session that it was made from and what it is for."""
+
     session: Watched
     parent: "weakref.ref[Watched]"
     purpose: str
