@@ -11,27 +11,40 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ._writing import Marks
+from ._writing import Ints, Marks
 
 # %% ../../nbs/debugging/repetition.ipynb #74fc7dbf
 REPETITION = r"(?s)( ?[^\W\d_].{2,17}?)\1\1|( ?[^\W\d_].{19,118}?)\2"
 
 # %% ../../nbs/debugging/repetition.ipynb #3e4a4935
+def _long_runs(same: Marks, least: int) -> Ints:
+    """Where runs of at least so many true values begin."""
+    block = 8 if least >= 15 else 4 if least >= 7 else 2  # such a run holds a whole block, wherever it begins
+    blocks = same[: len(same) // block * block].view(f"u{block}")
+    whole = np.flatnonzero(blocks == int.from_bytes(b"\1" * block))
+    starts = whole[np.diff(whole, prepend=-2) > 1] * block
+    for _ in range(block - 1):
+        starts = starts - (same[starts - 1] & (starts > 0))
+    for offset in reversed(range(least)):
+        starts = starts[same[np.minimum(starts + offset, len(same) - 1)]]
+    return starts
+
+
 def repeats(texts: Sequence[str]) -> Marks:
     """Which of `texts` match `REPETITION`."""
     encoded = "".join(texts).encode("utf-32-le", errors="surrogatepass")
     codes = np.frombuffer(encoded, dtype=np.uint8)[::4].copy()  # one byte of each character is enough to rule out
-    ends = np.cumsum([len(text) for text in texts])
-    marks = np.zeros(len(texts), dtype=bool)
+    lengths = np.array([len(text) for text in texts], dtype=np.int64)
+    ends = np.cumsum(lengths)
+    earliest = lengths.copy()  # the place in each text before which no repeat begins
     for period in range(3, min(121, len(codes))):
-        block = 2 if period == 3 else 4 if period < 8 else 8  # at most half of the run that a repeat makes
         same = codes[period:] == codes[:-period]
-        blocks = same[: len(same) // block * block].view(f"u{block}")
-        starts = np.flatnonzero(blocks == int.from_bytes(b"\1" * block)) * block
-        if period == 3:
-            starts = starts[same[starts - 1] | same[np.minimum(starts + 2, len(same) - 1)]]
-        marks[np.searchsorted(ends, starts, side="right")] = True
+        same[ends[(ends > 0) & (ends <= len(same))] - 1] = False  # no run goes on into the next text
+        starts = _long_runs(same, least=2 * period if period < 20 else period)
+        rows = np.searchsorted(ends, starts, side="right")
+        np.minimum.at(earliest, rows, starts - (ends - lengths)[rows])
     search = re.compile(REPETITION).search
-    for row in np.flatnonzero(marks).tolist():
-        marks[row] = search(texts[row]) is not None
+    marks = np.zeros(len(texts), dtype=bool)
+    for row in np.flatnonzero(earliest < lengths).tolist():
+        marks[row] = search(texts[row], earliest[row]) is not None
     return marks

@@ -210,6 +210,7 @@ def test_the_quick_search_for_repetition_misses_none():
         texts.append("x" * random.integers(3) + stretch * random.integers(1, 4))
     expected = [bool(re.search(REPETITION, text)) for text in texts]
     assert repeats(texts).tolist() == expected and 50 < sum(expected) < 250
+    assert repeats(["", "abcabcabc", "abcabcabc", "", "abcabc", "abc"]).tolist() == [False, True, True] + [False] * 3
     assert [repeats([text])[0] for text in texts[:78]] == expected[:78]
 
 
