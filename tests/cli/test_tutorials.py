@@ -24,9 +24,9 @@ def cells(path, kind):
     return ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == kind]
 
 
-def test_the_copies_hold_the_code_of_all_eight_tutorials(copies):
+def test_the_copies_hold_the_code_of_all_the_tutorials(copies):
     sources = {path.name: cells(path, "code") for path in SOURCES.glob("*.ipynb")}
-    assert len(sources) == 8
+    assert len(sources) == 9
     assert {path.name: cells(path, "code") for path in copies.glob("*.ipynb")} == sources
 
 

@@ -243,6 +243,7 @@ def test_a_model_with_no_forward_mode_gives_the_same_shares_but_none_of_tokens()
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "opt", "bloom", "gemma3_text"])
+@pytest.mark.slow
 def test_shares_add_up_in_other_families(kind):
     assert adds_up(stored(2, tiny.model(kind), learning_rate=2e-5).blame(PROBE))
 

@@ -28,6 +28,7 @@ def by_hand(session, steps, edit):
 
 @pytest.mark.parametrize("make_options", [dict, lambda: {"peft_config": lora()}], ids=["full", "lora"])
 @pytest.mark.parametrize("synced_by_callback", [False, True])
+@pytest.mark.slow
 def test_a_replay_is_the_run_of_someone_who_edited_those_pairs_by_hand(make_options, synced_by_callback):
     def run(edit):
         callbacks = (

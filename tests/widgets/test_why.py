@@ -54,6 +54,7 @@ def brief_run(**options):
     return session, max(re.findall(r"\w+", chosen, re.ASCII), key=lambda word: len(word) * (f" {word} " in chosen))
 
 
+@pytest.mark.slow
 def test_a_habit_leads_to_the_numbers_that_the_session_gives_and_leaves_no_mark_on_it(habitual):
     session = habitual.fork()
     board = session.dashboard()
@@ -114,6 +115,7 @@ def test_redraws_do_not_look_for_habits_again(habitual, monkeypatch):
         assert searches == [12, 13]
 
 
+@pytest.mark.slow
 def test_what_a_button_made_goes_when_it_is_replaced_or_discarded_or_its_parent_is_deleted():
     session, word = brief_run()
     board = widgets.why(session)
@@ -185,6 +187,7 @@ def test_where_blame_is_refused_the_pairs_that_the_words_won_are_replayed_withou
     session.close()
 
 
+@pytest.mark.slow
 def test_a_run_without_its_models_has_habits_and_curves_and_says_how_to_get_the_rest(tmp_path):
     session = with_a_habit(output_dir=tmp_path / "run")
     trace = session.trace(phrase_pattern("was"))
