@@ -44,7 +44,7 @@ def group_terms(loop: Loop, update: Update) -> list[GroupTerm]:
     assert update.plan.rounding is not None
     scorer = loop.scorer(update.plan)
     clip = clip_factor(update.grad_norm or 0.0, loop.config.max_grad_norm)
-    losses = []
+    found = []
     for indices in (indices for division in update.plan.rounding.passes for indices in division):
         rows = iter(scorer.token_factors([update.scores[index] for index in indices]))
         for index in indices:
@@ -54,8 +54,8 @@ def group_terms(loop: Loop, update: Update) -> list[GroupTerm]:
                 factors = [0.0 if update.skipped else clip * factor for factor in next(rows)]
                 terms.append(Term(scored.group.prompt.ids, completion.ids, factors))
             pieces = [tokens.pieces for tokens in scored.tokens]
-            losses.append(GroupTerm(update.step, index, scored.group, pieces, LogpSum(terms)))
-    return losses
+            found.append(GroupTerm(update.step, index, scored.group, pieces, LogpSum(terms)))
+    return found
 
 # %% ../../nbs/debugging/group_shares.ipynb #d772ad4f
 @dataclass(frozen=True)
@@ -84,22 +84,22 @@ def _token_shares(
 
 
 def shares_by_token(
-    model: Model, weights: Mapping[str, Tensor], direction: Gradient, losses: Sequence[GroupTerm]
+    model: Model, weights: Mapping[str, Tensor], direction: Gradient, step_terms: Sequence[GroupTerm]
 ) -> Iterator[GroupShare]:
-    found = _token_shares(model, weights, direction, [loss.logps for loss in losses])
-    for loss, by_token in zip(losses, found, strict=True):
+    found = _token_shares(model, weights, direction, [group_term.logps for group_term in step_terms])
+    for group_term, by_token in zip(step_terms, found, strict=True):
         share = math.fsum(share for shares in by_token for share in shares)
-        yield GroupShare(loss.step, loss.index, loss.group, loss.pieces, share, by_token)
+        yield GroupShare(group_term.step, group_term.index, group_term.group, group_term.pieces, share, by_token)
 
 
 def shares_by_group(
-    model: Model, weights: Mapping[str, Tensor], direction: Gradient, losses: Sequence[GroupTerm]
+    model: Model, weights: Mapping[str, Tensor], direction: Gradient, step_terms: Sequence[GroupTerm]
 ) -> Iterator[GroupShare]:
     view = with_trained(model, {name: Parameter(weight) for name, weight in weights.items()})
-    for loss in losses:
-        _, gradient = loss.logps.gradient(view)
+    for group_term in step_terms:
+        _, gradient = group_term.logps.gradient(view)
         share = math.fsum(dot(value, direction[name]) for name, value in gradient.items())
-        yield GroupShare(loss.step, loss.index, loss.group, loss.pieces, share, None)
+        yield GroupShare(group_term.step, group_term.index, group_term.group, group_term.pieces, share, None)
 
 # %% ../../nbs/debugging/group_shares.ipynb #0c542e87
 def has_forward_mode(model: Model, term: Term) -> bool:
