@@ -16,6 +16,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """What a test draws depends neither on the day nor on the tests before it."""
+    from transformers import set_seed
+
+    set_seed(0)
+
+
 def program(name):
     """The path of a program that pip cannot install. Its absence skips the test, except in CI."""
     path = shutil.which(name)

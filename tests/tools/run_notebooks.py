@@ -16,6 +16,7 @@ import nbformat
 from nbdev.config import get_config
 from nbdev.doclinks import nbglob
 from nbdev.test import test_nb
+from transformers import set_seed
 
 # Imported once, by the process that each notebook's is forked from.
 SLOW_IMPORTS = ["nbdev.test", "torch", "transformers.modeling_utils", "peft", "datasets", "pandas", "ipywidgets"]
@@ -38,6 +39,7 @@ def tidy(path):
 
 
 def run_here(path, save):
+    set_seed(0)
     config = get_config(path.parent)
     passed, seconds = test_nb(
         path,
