@@ -58,7 +58,7 @@ from ._ending import end, save_changes, stepping_by_hand
 from ._goal import Goal, Until
 from ._inquiry import bisect_in, blame_in, follow_in, off_the_record, walking, warn_of_late_start
 from ._loading import load_assembly
-from ._measures import Measured, check_watch_name, measure_of
+from ._measures import Measured, check_watch_name, measure_of, unwatched
 from ._presence import Presence, weakly
 from ._resuming import resume_assembly
 from ._retraining import PairEdits, Retraining, last_shared_step
@@ -1023,7 +1023,7 @@ class Session(Run):
 
     def log(self, metrics: Mapping[str, float]) -> None:
         with self._turn():
-            self._history.add_metrics(metrics)
+            self._history.add_metrics(unwatched(metrics, self._assembly.watches))
 
     def log_table(self, name: str, frame: pd.DataFrame) -> None:
         self._assembly.store.trackers.log_table(name, frame, self.global_step)

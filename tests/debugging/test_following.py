@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from odpo_kit import Probe, Session, SyncRefModelCallback
+from odpo_kit import Callback, Probe, Session, SyncRefModelCallback
 from odpo_kit.errors import ConfigError, DataError, OdpoWarning, StateError
 from tests import tiny
 from tests.debugging.runs import PAIRS, PROBE, lora, plain_probe, record_of, stepped, stored
@@ -149,6 +149,17 @@ def test_a_watch_ends_a_run_goes_along_to_forks_and_can_be_ended():
             session.watch(name, PROBE)
     with pytest.raises(ConfigError, match="no watch called 'steps'"):
         session.watch("steps", None)
+
+
+@pytest.mark.parametrize("hook", ["on_step", "on_evaluate"])
+def test_a_watch_keeps_its_column_from_a_callback_that_logs_before_or_after_it(hook):
+    callback = Callback()
+    setattr(callback, hook, lambda run, metrics: run.log({"steps": -1, "other": 7}))
+    session = stored(callbacks=[callback], eval_dataset=PAIRS, eval_steps=1)
+    session.watch("steps", lambda session: session.global_step)
+    with pytest.warns(OdpoWarning, match="'steps' is a watch's"):
+        stepped(session, 2)
+    assert session.history[["steps", "other"]].to_numpy().tolist() == [[1, 7], [2, 7]]
 
 
 def test_bisect_finds_each_step_with_few_tests_and_that_steps_weights():
