@@ -54,8 +54,10 @@ class Job:
         self.calls.touch()
         self.launcher = launcher
         self.options = ["--output_dir", name, "--max_steps", str(steps)]
+        self.left = set()  # the checkpoints that its endings left
 
     def start(self):
+        self.left.update(names(self.folder))
         with (self.home / "printed.txt").open("w") as printed:
             return subprocess.Popen(
                 [*self.launcher(), *COMMAND, *self.options],
@@ -96,10 +98,18 @@ def home(tmp_path):
     return tmp_path
 
 
+def last_and_best(job, whole):
+    """The checkpoints that `job` should keep. One that an ending wrote can be the best, if its step was evaluated."""
+    scores = attach(whole.folder).history.set_index("step").eval_score
+    written = [step for step in scores.index if f"checkpoint-{step}" in job.left.union(names(whole.folder))]
+    return sorted({f"checkpoint-{written[-1]}", f"checkpoint-{scores[written].idxmax()}"})
+
+
 def assert_is_the_straight_run(job, whole, ends, processes=1):
     """`ends` has, for each time that the job was ended, its last whole step and how many calls had been noted."""
-    assert (debris(job.folder), names(job.folder)) == ([], names(whole.folder))
-    for file in [*whole.folder.glob("checkpoint-*/*.safetensors"), whole.folder / "bema" / "model.safetensors"]:
+    assert (debris(job.folder), names(job.folder)) == ([], last_and_best(job, whole))
+    files = [file for name in names(job.folder) for file in whole.folder.glob(f"{name}/*.safetensors")]
+    for file in [*files, whole.folder / "bema" / "model.safetensors"]:
         assert (job.folder / file.relative_to(whole.folder)).read_bytes() == file.read_bytes(), file
     ours = attach(job.folder)
     theirs = attach(whole.folder)

@@ -179,16 +179,26 @@ def test_going_on_from_the_latest_checkpoint_of_a_moved_folder_sets_nothing_asid
     ]
 
 
-def test_the_best_checkpoint_is_never_pruned(tmp_path):
-    class Marks(Callback):
-        def on_step(self, run, metrics):
-            run.log({"mark": -abs(run.global_step - 2)})
+class Marks(Callback):
+    """Step 2 is the best."""
 
+    def on_step(self, run, metrics):
+        run.log({"mark": -abs(run.global_step - 2)})
+
+
+def test_the_best_checkpoint_is_never_pruned(tmp_path):
     session = tiny.session(
         output_dir=tmp_path, save_steps=1, save_total_limit=1, metric_for_best_model="mark", callbacks=[Marks()]
     )
     session.run(4)
     assert [path.name for path in session.checkpoints] == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_a_checkpoint_from_a_stop_between_saves_can_be_the_best(tmp_path):
+    options = {"save_steps": 3, "save_total_limit": 1, "metric_for_best_model": "mark"}
+    tiny.session(output_dir=tmp_path, callbacks=[Marks()], **options).run(2)
+    Session.load(tmp_path, callbacks=[Marks()], **CODE).run(4)
+    assert names(tmp_path) == ["checkpoint-2", "checkpoint-6"]
 
 
 def test_a_new_session_refuses_a_folder_that_holds_a_run_and_a_fork_has_none(tmp_path):
