@@ -111,18 +111,22 @@ def _best_fit(features: Floats, start: Floats, held: int = 0) -> _Fit:
 
 # %% ../../nbs/debugging/effects.ipynb #6f34b66c
 def _interval_end(features: Floats, best: _Fit, side: int) -> float:
+    """The trait's weight at the lower (`side` -1) or the upper (1) end of its interval."""
     too_near = 0.0
     too_far = math.inf
     distance = _Z * math.sqrt(np.linalg.pinv(best.information)[0, 0])
     for _ in range(30):
         weights = best.weights.copy()
         weights[0] += side * distance
-        loss = best.likelihood - _best_fit(features, weights, held=1).likelihood
-        score = math.sqrt(2 * max(loss, 0.1))
-        if abs(score - _Z) < 0.005:
+        fall = best.likelihood - _best_fit(features, weights, held=1).likelihood
+        z_score = math.sqrt(2 * max(fall, 0.1))
+        if abs(z_score - _Z) < 0.005:
             break
-        too_near, too_far = (distance, too_far) if score < _Z else (too_near, distance)
-        distance *= _Z / score
+        if z_score < _Z:
+            too_near = distance
+        else:
+            too_far = distance
+        distance *= _Z / z_score
         if not too_near < distance < too_far:
             distance = (too_near + too_far) / 2
     return float(best.weights[0] + side * distance)

@@ -206,7 +206,7 @@ def _length_remark(texts: Texts) -> str:
 
 
 def find_habits(writing: Writing) -> pd.DataFrame:
-    """The phrases whose use has grown, by how much."""
+    """The phrases whose use has grown, the largest rise first."""
     written = writing.written
     steps = len(np.unique(written.steps))
     amount = f"{counted(len(written), 'completion')} of {counted(steps, 'step')}"

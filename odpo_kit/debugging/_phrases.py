@@ -31,6 +31,7 @@ Phrase = tuple[str, ...]  # its units
 
 
 def folded(text: str) -> str:
+    """`text` in lower case, with one form of the Turkish i, the Greek sigma and the apostrophe."""
     return text.replace("İ", "i").lower().replace("ı", "i").replace("ς", "σ").replace("’", "'")
 
 

@@ -22,10 +22,10 @@ def _long_runs(same: Marks, least: int) -> Ints:
     block = 8 if least >= 15 else 4 if least >= 7 else 2  # such a run holds a whole block, wherever it begins
     blocks = same[: len(same) // block * block].view(f"u{block}")
     whole = np.flatnonzero(blocks == int.from_bytes(b"\1" * block))
-    starts = whole[np.diff(whole, prepend=-2) > 1] * block
-    for _ in range(block - 1):
+    starts = whole[np.diff(whole, prepend=-2) > 1] * block  # the first whole block of each run
+    for _ in range(block - 1):  # go back to where the run begins
         starts = starts - (same[starts - 1] & (starts > 0))
-    for offset in reversed(range(least)):
+    for offset in reversed(range(least)):  # drop the runs that are too short
         starts = starts[same[np.minimum(starts + offset, len(same) - 1)]]
     return starts
 

@@ -58,7 +58,7 @@ from ._ending import end, save_changes, stepping_by_hand
 from ._goal import Goal, Until
 from ._inquiry import bisect_in, blame_in, follow_in, off_the_record, walking, warn_of_late_start
 from ._loading import load_assembly
-from ._measures import Measured, check_watch_name, measure_of, unwatched
+from ._measures import Measured, measure_of
 from ._presence import Presence, weakly
 from ._resuming import resume_assembly
 from ._retraining import PairEdits, Retraining, last_shared_step
@@ -67,6 +67,7 @@ from ._signals import SignalGuard, guard_background, unguard_background
 from ._stepping import Stepper
 from ._summary import Summary, summary
 from ._visiting import assembly_on
+from ._watch_names import check_watch_name, without_watched
 from ..storage._claim import FolderTaken
 from ..training._building import Extras, edited_setup
 from ..training._evaluator import mixed_weights
@@ -1023,7 +1024,7 @@ class Session(Run):
 
     def log(self, metrics: Mapping[str, float]) -> None:
         with self._turn():
-            self._history.add_metrics(unwatched(metrics, self._assembly.watches))
+            self._history.add_metrics(without_watched(metrics, self._assembly.watches))
 
     def log_table(self, name: str, frame: pd.DataFrame) -> None:
         self._assembly.store.trackers.log_table(name, frame, self.global_step)

@@ -102,7 +102,7 @@ def test_a_word_is_not_crowded_out_by_its_settings():
 
 def test_longer_completions_make_no_habit_of_common_words():
     def write(random, step, prompt):
-        has = step >= 20 and random.random() < 0.8
+        has = step >= 20 and random.random() < 0.5
         return made_up.words(random, random.integers(3, 8) + step) + (" indeed" if has else "")
 
     habits = find_habits(made_up.writing(write))
