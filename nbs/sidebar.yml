@@ -40,7 +40,7 @@ website:
           - auto: sampling
           - auto: judging
           - losses.ipynb
-          - objectives.ipynb
+          - auto: objectives
           - auto: averaging
           - auto: evaluation
           - auto: hooks

@@ -58,11 +58,20 @@ _TEXT = _Rule("a string", lambda v: isinstance(v, str))
 # %% ../nbs/config.ipynb #f16f5db2
 def _is_beta(value: object) -> bool:
     betas = value if isinstance(value, tuple) else (value,)
-    return bool(betas) and all(map(_POSITIVE.holds, betas))
+    return bool(betas) and all(map(_NOT_NEGATIVE.holds, betas))
+
+
+def _are_stops(value: object) -> bool:
+    return isinstance(value, tuple) and all(isinstance(text, str) and text for text in value)
 
 
 _RULES = {
-    "beta": _Rule("a number above 0, or a list of them with one per epoch", _is_beta),
+    "beta": _Rule("a number of at least 0, or a list of them with one per epoch", _is_beta),
+    "min_p": _number("from 0 to 1", lambda v: 0 <= v <= 1),
+    "stop_strings": _Rule("a string that is not empty, or a list of them", _are_stops),
+    "repetition_penalty": _POSITIVE,
+    "eval_seed": _whole(0).or_none(),
+    **dict.fromkeys(["desirable_weight", "undesirable_weight"], _NOT_NEGATIVE),
     "label_smoothing": _number("at least 0 and below 0.5", lambda v: 0 <= v < 0.5),
     "top_p": _number("above 0 and at most 1", lambda v: 0 < v <= 1),
     "chat_template_kwargs": _Rule("a dict", lambda v: isinstance(v, dict)).or_none(),
@@ -76,11 +85,12 @@ _RULES = {
     **dict.fromkeys(["num_generations", "max_new_tokens", "batch_size"], _whole(1)),
     **dict.fromkeys(["max_prompt_length", "max_completion_length", "micro_batch_size"], _whole(1).or_none()),
     **dict.fromkeys(["max_steps", "save_steps", "save_total_limit", "eval_steps"], _whole(1).or_none()),
-    **dict.fromkeys(["gradient_checkpointing", "shuffle"], _FLAG),
+    **dict.fromkeys(["gradient_checkpointing", "shuffle", "eval_on_start"], _FLAG),
     **dict.fromkeys(["length_normalize", "greater_is_better"], _FLAG.or_none()),
     **dict.fromkeys(["output_dir", "metric_for_best_model"], _TEXT.or_none()),
 }
 _CHOICES = {
+    "scale_rewards": ("group", "none"),
     "truncation_mode": ("keep_end", "keep_start"),
     "overlong": ("truncate", "drop", "error"),
     "lr_scheduler_type": ("constant", "linear", "cosine"),
@@ -93,6 +103,8 @@ def _plain(name: str, value: Any) -> Any:
     """A value in the form a checkpoint stores: no NumPy scalars, paths, devices or lists."""
     if name == "report_to" and (value is None or isinstance(value, str)):
         return () if value in (None, "none") else (value,)
+    if name == "stop_strings" and (value is None or isinstance(value, str)):
+        return () if value is None else (value,)
     if name == "device" and hasattr(value, "type"):
         return str(value)
     if isinstance(value, str | os.PathLike):
@@ -112,29 +124,47 @@ def _checks_names(cls: _Class) -> _Class:
 
     @wraps(assign)
     def checked(self: object, **options: Any) -> None:
+        from odpo_kit.objectives._table import defaults_of  # late, since it loads torch
+
         _check_names(options, _ALL_OPTIONS)
-        assign(self, **options)
+        assign(self, **(defaults_of(options.get("loss_type")) | options))
+        object.__setattr__(self, "_named", tuple(options))
 
     cls.__init__ = checked
     return cls
 
+
+class _KnowsNames:
+    """Keeps the names of the options that were given in a slot, where `vars` does not show them."""
+
+    __slots__ = ("_named",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
 # %% ../nbs/config.ipynb #cb67ce7f
 @_checks_names
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(_KnowsNames):
     """The options of a session, frozen and checked. Any of them can also be given to `Session` by keyword.
 
     Args:
-        loss_type: The name of a loss, such as "sigmoid" (DPO), "ipo" or "orpo", or a function of a `LossBatch`.
-        beta: The loss's β; with a reference, larger keeps the policy nearer to it. A list has one for each epoch.
+        loss_type: The name of a loss, such as "sigmoid" (DPO), "grpo" or "sft"; a function of pairs; or a `GroupLoss`.
+        beta: The loss's β; larger keeps the policy nearer to its reference. A list has one for each epoch. GRPO: 0.
         label_smoothing: The share of verdicts taken to be wrong, below 0.5.
-        sft_weight: Adds this multiple of the chosen answer's negative log-prob per token to any loss.
+        sft_weight: Adds this multiple of the chosen answer's negative log-prob per token to a loss on pairs.
         length_normalize: True takes means per token in place of sums. SimPO and ORPO always do.
         simpo_gamma: SimPO's target margin.
-        num_generations: Completions per prompt. The best and the worst become the pair.
-        temperature: Of sampling. 0 is greedy, and is for looking only.
-        top_k: Draw from this many of the likeliest tokens. 0 is off.
+        scale_rewards: "group" divides GRPO's advantages by the deviation of the group's scores; "none" does not.
+        desirable_weight: KTO's weight on the examples whose label is true.
+        undesirable_weight: KTO's weight on the others.
+        num_generations: Completions per prompt. A loss on pairs takes the best and the worst.
+        temperature: Of sampling. 0 is greedy, and is for looking only. GRPO and RLOO: 1.
+        top_k: Draw from this many of the likeliest tokens. 0 is off. GRPO and RLOO: 0.
+        min_p: Then keep the tokens that have at least this share of the likeliest one's probability.
         top_p: Then keep the likeliest tokens that hold this share of the probability.
+        repetition_penalty: Above 1, makes the tokens of the prompt and of the completion so far less likely.
+        stop_strings: Texts that finish a completion. The judge reads what comes before.
         max_new_tokens: The longest completion, its stop token included.
         missing_eos_penalty: Subtracted in training from the score of a completion that did not stop.
         chat_template_kwargs: Keywords for the chat template, such as `{"enable_thinking": False}`.
@@ -143,8 +173,8 @@ class Config:
         max_completion_length: A limit on stored and hand-made answers.
         truncation_mode: Which end of a long question stays: "keep_end" or "keep_start".
         overlong: What becomes of a row that is too long: "truncate", "drop" or "error".
-        batch_size: Prompts, or stored pairs, in one optimizer step, over all processes.
-        micro_batch_size: Pairs in one pass through the model. None sizes passes by their tokens.
+        batch_size: Prompts, or stored pairs or examples, in one optimizer step, over all processes.
+        micro_batch_size: Pairs or groups in one pass through the model. None sizes passes by their tokens.
         learning_rate: None is 1e-5, or 2e-4 with an adapter, or your own optimizer's rate.
         lr_scheduler_type: "constant", or "linear" or "cosine", which fall to 0 at `max_steps`.
         warmup_steps: Steps over which the rate climbs.
@@ -163,6 +193,8 @@ class Config:
         metric_for_best_model: The column of `history` that says which checkpoint is the best.
         greater_is_better: None is true unless that column's name ends in "loss".
         eval_steps: Steps between evaluations. Needs an `eval_dataset`.
+        eval_on_start: Whether to evaluate before the first step too, for a row at step 0.
+        eval_seed: Decides the held-out samples, so that runs of different seeds share them. None is `seed`.
         report_to: The name of a tracker, such as "wandb" or "tensorboard", or a list of them.
 
     Example:
@@ -176,11 +208,17 @@ class Config:
     sft_weight: float = 0.0
     length_normalize: bool | None = None
     simpo_gamma: float = 0.5
+    scale_rewards: str = "group"
+    desirable_weight: float = 1.0
+    undesirable_weight: float = 1.0
     # sampling
     num_generations: int = 2
     temperature: float = 0.9
     top_k: int = 50
+    min_p: float = 0.0
     top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    stop_strings: Sequence[str] = ()
     max_new_tokens: int = 64
     missing_eos_penalty: float | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -213,6 +251,8 @@ class Config:
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
     eval_steps: int | None = None
+    eval_on_start: bool = False
+    eval_seed: int | None = None
     report_to: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -255,7 +295,7 @@ def _check_schedule(config: Config) -> None:
 
 
 def _check_config(config: Config) -> None:
-    from odpo_kit._objectives import check_objective  # late, since it loads torch
+    from odpo_kit.objectives._table import check_objective  # late, since it loads torch
 
     for name, rule in _RULES.items():
         rule.check(name, getattr(config, name))
@@ -265,9 +305,11 @@ def _check_config(config: Config) -> None:
     check_objective(config)
 
 # %% ../nbs/config.ipynb #22f06e2c
-_GENERATION = ("temperature", "top_k", "top_p", "max_new_tokens", "chat_template_kwargs")
+_DRAWING = ("temperature", "top_k", "min_p", "top_p", "repetition_penalty")
+_GENERATION = (*_DRAWING, "stop_strings", "max_new_tokens", "chat_template_kwargs")
 _LENGTHS = ("max_length", "max_prompt_length", "truncation_mode")
-_LOSS = ("loss_type", "beta", "label_smoothing", "sft_weight", "length_normalize", "simpo_gamma")
+_OF_SOME_LOSSES = ("label_smoothing", "sft_weight", "scale_rewards", "desirable_weight", "undesirable_weight")
+_LOSS = ("loss_type", "beta", "length_normalize", "simpo_gamma", *_OF_SOME_LOSSES)
 _PACE = ("learning_rate", "max_grad_norm", "batch_size", "micro_batch_size", "max_steps", "save_steps", "eval_steps")
 _EVALUATION = (*_GENERATION, *_LENGTHS, "seed")
 _SAMPLING = (*_EVALUATION, "num_generations")
@@ -282,6 +324,11 @@ def _changed(config: Config, options: Mapping[str, Any], allowed: Sequence[str])
             raise ConfigError(f"{name} cannot be changed here; these can: {', '.join(allowed)}.")
     _check_names(options, allowed)
     return replace(config, **options)
+
+
+def _named_options(config: Config) -> dict[str, Any]:
+    """The options that `config` was made with. A copy counts as having named them all."""
+    return {name: getattr(config, name) for name in getattr(config, "_named", _ALL_OPTIONS)}
 
 # %% ../nbs/config.ipynb #141753e0
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -10,28 +10,28 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config import _EVALUATION, Config, _changed
-from ..data._feed import Feed, all_rows
+from ..data._feed import Feed, Kind, all_rows
 from ..errors import ConfigError, DataError
 from ..hooks._callback import Run
 from ..records._groups import Position
 from ..training._held_out import HeldOut
 
 # %% ../../nbs/callbacks/prompts.ipynb #b88c59e0
-def _first_rows(dataset: Any, limit: int | None, pairs: bool) -> list[dict[str, Any]]:
+def _first_rows(dataset: Any, limit: int | None, kind: Kind) -> list[dict[str, Any]]:
     if limit:
-        numbered, _ = Feed(dataset, pairs=pairs).batch(Position(), limit)
+        numbered, _ = Feed(dataset, kind).batch(Position(), limit)
     else:
-        numbered = all_rows(dataset, pairs=pairs)
+        numbered = all_rows(dataset, kind)
     return [row for _, row in numbered]
 
 
 def _prompt_rows(dataset: Any, limit: int | None, callback_name: str) -> list[dict[str, Any]]:
     """The rows of one set, read as prompts or else as pairs."""
     try:
-        return _first_rows(dataset, limit, pairs=False)
+        return _first_rows(dataset, limit, "prompts")
     except DataError as error:
         try:
-            rows = _first_rows(dataset, limit, pairs=True)
+            rows = _first_rows(dataset, limit, "pairs")
         except DataError:
             rows = []
         if rows and all("prompt" in row for row in rows):
@@ -61,9 +61,10 @@ def held_out_of(run: Run, limit: int | None, callback_name: str) -> dict[str | N
     return sets
 
 # %% ../../nbs/callbacks/prompts.ipynb #9ff09399
-_READ = {"do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length"}
+_SAME_MEANING = ("min_p", "repetition_penalty", "stop_strings")
+_READ = {"do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length", *_SAME_MEANING}
 _HARMLESS = {"transformers_version", "use_cache", "cache_implementation", "output_attentions", "output_hidden_states"}
-_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
+_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1}
 
 
 def _check_supported(settings: Mapping[str, Any]) -> None:
@@ -86,6 +87,7 @@ def _from_generation_config(generation_config: Any) -> dict[str, Any]:
         "top_k": settings.get("top_k", 50),
         "top_p": settings.get("top_p", 1.0),
     }
+    options |= {name: settings.get(name, getattr(Config, name)) for name in _SAME_MEANING}
     if not settings.get("do_sample"):
         options["temperature"] = 0.0
     length = settings.get("max_new_tokens", settings.get("max_length"))

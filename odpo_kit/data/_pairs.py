@@ -8,57 +8,22 @@ __all__ = ['READ_COLUMNS', 'encode_pairs']
 # %% ../../nbs/data/pairs.ipynb #28345d78
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from numbers import Real
 
 from ..config import Config
-from ._answers import encode_answers, plain_text
-from ._encoding import TextEncoder, completion_text
-from ._lengths import Limits, Size, is_kept
+from ._answers import plain_text
+from ._encoding import TextEncoder, before_stop, completion_text
+from ._fitting import Whole, fitted_batch, from_text
+from ._lengths import Limits, Size
 from ._rows import Row, is_missing
 from ._shown import Notices, ShownPrompt, in_row, shown_prompt
 from ._tokenized import ID_NAMES, MASK_NAMES, Answer, Encoded, common_start, given_ids
-from ._truncation import cut_chat, cut_ids, cut_text, frame_length
+from ._truncation import cut_ids, frame_length
 from ..errors import DataError, OdpoError
-from ..records._groups import Batch, Completion, Group, Prompt, own, pair_of
-
-# %% ../../nbs/data/pairs.ipynb #6ad43cc1
-_SIDES = ("chosen", "rejected")
-
-
-@dataclass(frozen=True)
-class _Whole:
-    """A pair before any cut, and its prompt if it was encoded from text."""
-
-    encoded: Encoded
-    shown: ShownPrompt | None = None
-
-
-def _longest(encoded: Encoded) -> int:
-    return max(len(encoded.chosen.ids), len(encoded.rejected.ids))
-
-
-def _with_prompt_cut(encoder: TextEncoder, row: Row, whole: _Whole, limits: Limits) -> Encoded:
-    encoded = whole.encoded
-    shown = whole.shown
-    mode = limits.config.truncation_mode
-    room = limits.pair_room(frame_length(shown) if shown else 0, _longest(encoded))
-    if len(encoded.prompt) <= room:
-        return encoded
-    if shown is None:
-        return Encoded(encoder.cut(encoded.prompt, room, mode), encoded.chosen, encoded.rejected)
-    if isinstance(shown.content, str):
-        return Encoded(cut_text(shown, encoded.prompt, room, mode), encoded.chosen, encoded.rejected)
-    added = max(0, len(encoded.prompt) - len(shown.ids))  # by a template that writes a longer header before an answer
-    return encode_answers(cut_chat(shown, shown.content, room - added, mode), [row[side] for side in _SIDES])
-
-
-def _fitted(encoder: TextEncoder, row: Row, whole: _Whole, limits: Limits) -> Encoded:
-    encoded = _with_prompt_cut(encoder, row, whole, limits)
-    keep = max(0, min(limits.answer, limits.total - len(encoded.prompt)))
-    return Encoded(encoded.prompt, encoded.chosen.cut(keep), encoded.rejected.cut(keep))
+from ..records._groups import Batch, Completion, Group, Prompt, pair_of
 
 # %% ../../nbs/data/pairs.ipynb #435002c6
+_SIDES = ("chosen", "rejected")
 _HEADER_TOKENS = 8  # by which a template's header before a stored answer may differ from the one for sampling
 
 
@@ -69,7 +34,7 @@ def _is_same_prompt(shown: ShownPrompt, given: Encoded, limits: Limits) -> bool:
     shared = common_start(given.prompt, shown.ids)
     if is_open_chat and shared == len(given.prompt) >= len(shown.ids) - _HEADER_TOKENS:
         return True
-    rooms = [limits.pair_room(frame_length(shown), _longest(given))]
+    rooms = [limits.pair_room(frame_length(shown), given.longest)]
     with suppress(OdpoError):
         rooms.append(limits.sampling_room())
     for room in rooms:
@@ -81,42 +46,28 @@ def _is_same_prompt(shown: ShownPrompt, given: Encoded, limits: Limits) -> bool:
 
 def _is_still_spelled(shown: ShownPrompt, row: Row, given: Encoded, limits: Limits) -> bool:
     prompt = Prompt(row["prompt"], given.prompt)
-    texts = [completion_text(shown.encoder, prompt, answer.ids) for answer in (given.chosen, given.rejected)]
-    return texts == [plain_text(row[side]) for side in _SIDES] and _is_same_prompt(shown, given, limits)
+    for side, answer in zip(_SIDES, given.answers, strict=True):
+        spelled = completion_text(shown.encoder, prompt, answer.ids)
+        if plain_text(row[side]) not in (spelled, before_stop(spelled, limits.config.stop_strings)):
+            return False
+    return _is_same_prompt(shown, given, limits)
 
 # %% ../../nbs/data/pairs.ipynb #58e3fb7d
-def _mind_special_tokens(encoder: TextEncoder, row: Row, index: int, notices: Notices) -> None:
-    texts = [] if isinstance(row["prompt"], str) else [message["content"] for message in row["prompt"]]
-    for side in _SIDES:
-        texts += [row[side]] if isinstance(row[side], str) else [message["content"] for message in row[side]]
-    for text in texts:
-        for found in encoder.special_pattern.finditer(text):
-            is_own_stop = encoder.stop_pattern.fullmatch(text[found.start() :].rstrip())
-            if not is_own_stop and not found[0].endswith("think>"):
-                notices.give(
-                    "special tokens",
-                    f"Row {index} spells the special token {found[0]!r} in its text, and the model reads it as that "
-                    "token. If it is meant as text, change or remove the row.",
-                )
-                return
-
-
-def _whole(encoder: TextEncoder, row: Row, index: int, limits: Limits, notices: Notices) -> _Whole:
+def _whole(encoder: TextEncoder, row: Row, index: int, limits: Limits, notices: Notices) -> Whole:
     given = given_ids(row, index, encoder.is_encoder_decoder)
     from_frame = "chosen" in row and is_missing(row.get("chosen_input_ids"))
     if given is not None and not from_frame:
-        return _Whole(given)
+        return Whole(given)
     with in_row(index):
         shown = shown_prompt(encoder, row, index, limits.config, notices)
         if given is not None and _is_still_spelled(shown, row, given, limits):
-            return _Whole(given)
-        if given is not None and (given.chosen.mask or given.rejected.mask):
+            return Whole(given)
+        if given is not None and any(answer.mask for answer in given.answers):
             raise DataError(
                 "The text is no longer what the ids spell, so the masks do not fit it. "
                 "Edit ids and masks and drop the text columns, or drop the masks to train on every token."
             )
-        _mind_special_tokens(encoder, row, index, notices)
-        return _Whole(encode_answers(shown, [row[side] for side in _SIDES]), shown)
+        return from_text(shown, row, _SIDES, index, notices)
 
 # %% ../../nbs/data/pairs.ipynb #630797e0
 READ_COLUMNS = {*ID_NAMES, "prompt", "chosen", "rejected", "chosen_score", "rejected_score"}
@@ -133,18 +84,13 @@ def _pair(encoder: TextEncoder, row: Row, encoded: Encoded, index: int | None) -
     columns = {name: value for name, value in row.items() if name not in read}
     content = row["prompt"] if "prompt" in row else encoder.decode(encoded.prompt)
     prompt = Prompt(content, encoded.prompt, columns, row=index)
-    answers = (encoded.chosen, encoded.rejected)
+    answers = encoded.answers
     texts = [text for side in _SIDES if side in row and (text := plain_text(row[side])) is not None]
     has_own_text = not is_missing(row.get("chosen_input_ids"))
     if len(texts) < 2 or (any(answer.mask for answer in answers) and not has_own_text):
         texts = [completion_text(encoder, prompt, answer.ids) for answer in answers]
     chosen, rejected = (_completion(row, *each, encoder) for each in zip(_SIDES, texts, answers, strict=True))
     return pair_of(prompt, chosen, rejected)
-
-
-def _teaches(encoded: Encoded) -> bool:
-    has_tokens = all(own(answer.ids, answer.mask) for answer in (encoded.chosen, encoded.rejected))
-    return bool(encoded.prompt) and has_tokens and encoded.chosen.ids != encoded.rejected.ids
 
 
 def encode_pairs(
@@ -155,20 +101,10 @@ def encode_pairs(
     Only pairs `from_dataset` remember their row's index.
     """
     limits = Limits(config, encoder.context, stored=True)
-    pairs = []
-    sizes = []
-    counts = {"skipped": 0, "truncated": 0} | ({"dropped": 0} if config.overlong == "drop" else {})
-    for index, row in rows:
-        whole = _whole(encoder, row, index, limits, notices)
-        sizes.append(Size(index, len(whole.encoded.prompt), _longest(whole.encoded)))
-        with in_row(index):
-            if not is_kept(sizes[-1], limits):
-                counts["dropped"] += 1
-                continue
-            fitted = whole.encoded if limits.fits(sizes[-1]) else _fitted(encoder, row, whole, limits)
-        counts["truncated"] += fitted != whole.encoded
-        if _teaches(fitted):
-            pairs.append(_pair(encoder, row, fitted, index if from_dataset else None))
-        else:
-            counts["skipped"] += 1
-    return Batch(pairs, counts=counts), sizes
+    return fitted_batch(
+        encoder,
+        rows,
+        limits,
+        lambda row, index: _whole(encoder, row, index, limits, notices),
+        lambda row, index, encoded: _pair(encoder, row, encoded, index if from_dataset else None),
+    )

@@ -24,7 +24,7 @@ MASK_NAMES = ["chosen_mask", "rejected_mask"]
 
 @dataclass(frozen=True)
 class Answer:
-    """The ids of one side of a pair."""
+    """The ids of one stored answer."""
 
     ids: list[int]
     mask: list[bool] | None = None  # false where a token is read but not trained on
@@ -37,11 +37,14 @@ class Answer:
 
 @dataclass(frozen=True)
 class Encoded:
-    """A stored pair as ids."""
+    """A stored prompt and its answers as ids. In a pair the chosen one comes first."""
 
     prompt: list[int]
-    chosen: Answer
-    rejected: Answer
+    answers: list[Answer]
+
+    @property
+    def longest(self) -> int:
+        return max(len(answer.ids) for answer in self.answers)
 
 
 def common_start(*rows: list[int]) -> int:
@@ -114,4 +117,4 @@ def given_ids(row: Row, index: int, is_encoder_decoder: bool = False) -> Encoded
         rejected = Answer(rejected_ids)
     if not prompt:
         raise DataError(f"Row {index} has no prompt ids. Add 'prompt_{suffix}', or begin both answers with the prompt.")
-    return Encoded(prompt, chosen, rejected)
+    return Encoded(prompt, [chosen, rejected])

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ._writing import Floats, Ints, Judged, Marks, Writing
+from ..evaluation._intervals import Z, t_quantile
 
 # %% ../../nbs/debugging/effects.ipynb #fdb60b22
-_Z = 1.959964
 _LEAST_GROUPS = 5  # that have completions with the trait and without
 
 
@@ -27,12 +27,6 @@ class Estimate:
     effect: float = math.nan
     low: float = math.nan
     high: float = math.nan
-
-
-def _t_quantile(freedom: float) -> float:
-    """Student's t at 97.5%, by its series in 1 / freedom. It is within 1% from 3 degrees of freedom on."""
-    terms = [_Z, 2.372272, 2.822499, 2.555850, 1.589534]
-    return sum(term / freedom**power for power, term in enumerate(terms))
 
 
 def _basis(columns: Floats) -> Floats:
@@ -67,7 +61,7 @@ def score_effect(scores: Floats, marks: Marks, lengths: Floats, groups: Ints) ->
     influence = np.bincount(groups, trait * residuals) / spread
     error = math.sqrt((influence**2 / (1 - leverage)).sum())
     freedom = max(2.0, 1 / float(weights @ weights) - 1)
-    half = error * _t_quantile(freedom) + 1e-9 * abs(effect)  # the last is rounding
+    half = error * t_quantile(freedom) + 1e-9 * abs(effect)  # the last is rounding
     return Estimate(differing, effect, effect - half, effect + half)
 
 # %% ../../nbs/debugging/effects.ipynb #4ecba79a
@@ -114,19 +108,19 @@ def _interval_end(features: Floats, best: _Fit, side: int) -> float:
     """The trait's weight at the lower (`side` -1) or the upper (1) end of its interval."""
     too_near = 0.0
     too_far = math.inf
-    distance = _Z * math.sqrt(np.linalg.pinv(best.information)[0, 0])
+    distance = Z * math.sqrt(np.linalg.pinv(best.information)[0, 0])
     for _ in range(30):
         weights = best.weights.copy()
         weights[0] += side * distance
         fall = best.likelihood - _best_fit(features, weights, held=1).likelihood
         z_score = math.sqrt(2 * max(fall, 0.1))
-        if abs(z_score - _Z) < 0.005:
+        if abs(z_score - Z) < 0.005:
             break
-        if z_score < _Z:
+        if z_score < Z:
             too_near = distance
         else:
             too_far = distance
-        distance *= _Z / z_score
+        distance *= Z / z_score
         if not too_near < distance < too_far:
             distance = (too_near + too_far) / 2
     return float(best.weights[0] + side * distance)
@@ -176,8 +170,10 @@ def _wins(judged: Judged, marks: Marks, rows: Ints) -> Estimate:
     values = np.column_stack([marks, judged.texts.lengths])
     count = int(judged.texts.groups.max(initial=0)) + 1
     means = []
-    for role in ("chosen", "rejected"):
-        side = rows[judged.roles[rows] == role]
+    roles = judged.roles[rows]
+    has_loser = np.isin(judged.texts.groups[rows], judged.texts.groups[rows[roles == "rejected"]])
+    lost = np.where(has_loser, roles == "rejected", roles == "unused")  # best-of-n names only the winner
+    for side in (rows[roles == "chosen"], rows[lost]):
         groups = judged.texts.groups[side]
         sizes = np.bincount(groups, minlength=count)
         sums = np.column_stack([np.bincount(groups, column, count) for column in values[side].T])

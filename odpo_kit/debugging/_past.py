@@ -13,7 +13,7 @@ from typing import Any
 from ..config import Config
 from ..errors import StateError
 from ..history._journal import Entry
-from ..history._options import CodeTable
+from ..history._options import NOT_HISTORY, CodeTable
 from ..hooks._callback_list import CallbackList
 from ..models._loading import Model, Tokenizer
 from ..sampling._sampler import TorchSampler
@@ -35,7 +35,8 @@ _PRESENT = (
 def past_config(entry: Entry, present: Config, code: CodeTable) -> Config:
     """The options that `entry` set."""
     body = entry.body
-    options = {name: value for name, value in body["options"].items() if name not in _PRESENT}
+    written = vars(Config()) | body["options"]  # a journal may be older than some options
+    options = {name: value for name, value in written.items() if name not in (*_PRESENT, *NOT_HISTORY)}
     for name in body["code"].keys() - {"judge", "sampler"}:
         label = body["code"][name]
         options[name] = code.find(label)

@@ -8,6 +8,7 @@ __all__ = ['Place', 'pick']
 # %% ../../nbs/debugging/picking.ipynb #acef7ca0
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -40,13 +41,18 @@ def _keys(frame: pd.DataFrame, argument: str) -> list[str]:
     return keys
 
 
-def _described(entry: Entry) -> Iterator[tuple[Place, dict[str, Any]]]:
-    """Each group of an update as a row would describe it, once for each completion."""
+def _described(entry: Entry, keys: Sequence[str]) -> Iterator[tuple[Place, dict[str, Any]]]:
+    """Each group of an update, in every way that a row could describe it."""
     for index, group in enumerate(entry.body["groups"]):
-        texts = {completion["role"]: completion["text"] for completion in group["completions"]}
+        numbers = {"step": entry.step, "pair": index, "row": group["row"]}
+        texts: defaultdict[str, list[str | None]] = defaultdict(list)
         for completion in group["completions"]:
-            numbers = {"step": entry.step, "pair": index, "row": group["row"]}
-            yield (entry.step, index), numbers | texts | {"completion": completion["text"]}
+            texts[completion["role"]].append(completion["text"])
+            if "completion" in keys:
+                yield (entry.step, index), numbers | {"completion": completion["text"]}
+        if "completion" not in keys:
+            for chosen, rejected in product(texts["chosen"] or [None], texts["rejected"] or [None]):
+                yield (entry.step, index), numbers | {"chosen": chosen, "rejected": rejected}
 
 
 def _wanted(row: Mapping[Any, Any], keys: Sequence[str]) -> tuple[object, ...]:
@@ -70,7 +76,7 @@ def pick(entries: Sequence[Entry], frame: pd.DataFrame | None, argument: str) ->
     keys = _keys(frame, argument)
     places: defaultdict[tuple[object, ...], set[Place]] = defaultdict(set)
     for entry in entries:
-        for place, described in _described(entry) if entry.kind == "update" else ():
+        for place, described in _described(entry, keys) if entry.kind == "update" else ():
             places[tuple(map(described.get, keys))].add(place)
     picked: set[Place] = set()
     for row in _trained_on(frame, argument).to_dict("records"):

@@ -70,13 +70,13 @@ def _shown(loop: Loop, row: Row) -> ShownPrompt:
 def _term(shown: ShownPrompt, text: str) -> Term:
     encoder = shown.encoder
     answer = text if isinstance(shown.content, str) else [{"role": "assistant", "content": text}]
-    encoded = encode_answers(shown, [answer, answer])
-    ids = encoded.chosen.ids
+    encoded = encode_answers(shown, [answer])
+    ids = encoded.answers[0].ids
     if ids[-1] in encoder.stop_ids and not encoder.stop_pattern.search(text):
         ids = ids[:-1]
     if not ids:
         raise DataError(f"{text!r} gives no token after this prompt. Write a longer text.")
-    mask = encoded.chosen.mask or [True] * len(ids)
+    mask = encoded.answers[0].mask or [True] * len(ids)
     return Term(encoded.prompt, ids, [float(is_own) for is_own in mask[: len(ids)]])
 
 

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -90,17 +91,26 @@ class _Trait:
 _PAIR_COLUMNS = ["step", "pair", "prompt", "chosen", "rejected", "row"]
 
 
+def _teaching_sides(completions: Sequence[dict[str, Any]], has: Callable[[str], bool]) -> dict[str, str | None] | None:
+    """If the update favoured the trait in this group: a chosen completion with it, and a rejected one without."""
+    weighed = [(each.get("advantage", 1 if each["role"] == "chosen" else -1), each) for each in completions]
+    having = [(weight, each) for weight, each in weighed if has(each["text"])]
+    lacking = [(weight, each) for weight, each in weighed if not has(each["text"]) and weight < 0]
+    if math.fsum(weight for weight, _ in having) < 1e-9:  # a group's advantages add up to 0, but for rounding
+        return None
+    _, chosen = max(having, key=itemgetter(0))
+    _, rejected = min(lacking, key=itemgetter(0), default=(0, {"text": None}))
+    return {"chosen": chosen["text"], "rejected": rejected["text"]} if chosen["role"] == "chosen" else None
+
+
 def _teaching_pairs(updates: Sequence[Entry], has: Callable[[str], bool]) -> Iterator[dict[str, Any]]:
     for entry in updates:
         body = entry.body
         for index, group in enumerate([] if body["skipped"] else body["groups"]):
-            chosen = [each["text"] for each in group["completions"] if each["role"] == "chosen"]
-            rejected = [each["text"] for each in group["completions"] if each["role"] == "rejected"]
-            having = [text for text in chosen if has(text)]
-            if having and rejected and not any(map(has, rejected)):
+            if sides := _teaching_sides(group["completions"], has):
                 prompt = Prompt(group["prompt"], group["ids"], group["columns"], row=group["row"])
                 row = {"step": entry.step, "pair": index, "prompt": prompt.content}
-                yield with_columns(row | {"chosen": having[0], "rejected": rejected[0]}, prompt)
+                yield with_columns(row | sides, prompt)
 
 # %% ../../nbs/debugging/trace.ipynb #1cacf79e
 @dataclass(frozen=True, repr=False, eq=False)
@@ -141,6 +151,9 @@ class Trace(Record):
     @cached_property
     def pairs(self) -> pd.DataFrame:
         """The pairs of the whole run whose chosen side has the trait and whose rejected side has not.
+
+        Under a loss on groups, the groups in which the advantages of those with the trait add up to more than 0.
+        With best-of-n, SFT or KTO, those whose best or desirable completion has it.
 
         Returns:
             `step`, `pair` (its index in that step), `prompt`, `chosen`, `rejected`, `row`, and the dataset's other

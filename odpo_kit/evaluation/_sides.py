@@ -8,12 +8,14 @@ __all__ = ['Sides']
 # %% ../../nbs/evaluation/sides.ipynb #2e65be2c
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
+import numpy as np
 import torch
 
 from ..data._encoding import pieces
 from ..errors import JudgeError
+from ._figures import Passing
+from ._intervals import mean_of
 from ._win_rate import Duel, judge_duels
 from ..judging._asking import ask_reward, is_missing_column
 from ..judging._interface import Judge, is_pairwise
@@ -29,7 +31,7 @@ from ..sampling._generator import CompletionGenerator
 # %% ../../nbs/evaluation/sides.ipynb #83132858
 @dataclass(frozen=True)
 class Sides:
-    """Two models, and one completion from each for every prompt."""
+    """Two models, and as many completions from one as from the other for every prompt."""
 
     generator: CompletionGenerator
     policy: Model
@@ -82,14 +84,19 @@ class Sides:
         completion_ids = [ours.ids for _, _, ours in duels]
         return exact_kl(self.policy, self.reference, prompt_ids, completion_ids, self.generator.compute)
 
-    def evaluation(self, judge: Judge) -> Evaluation:
+    def evaluation(self, judge: Judge, passing: Passing | None = None) -> Evaluation:
         """The judge's count of the duels, with the KL and the lengths."""
         duels = self._duels()
-        judged = judge_duels(judge, duels, self.generator.processes, state=self.state)
-        kl = self.generator.processes.map(self._kl, duels)
-        metrics = judged.metrics | {
-            "eval_kl": fmean(kl),
-            "eval_length": fmean(ours.length for _, _, ours in duels),
-            "eval_ref_length": fmean(theirs.length for _, theirs, _ in duels),
+        per_prompt = len(self.ours.groups[0].completions)
+        processes = self.generator.processes
+        judged = judge_duels(judge, duels, processes, state=self.state, per_prompt=per_prompt, passing=passing)
+        kl = processes.map(self._kl, duels)
+        measured: dict[str, Sequence[float]] = {
+            "eval_kl": kl,
+            "eval_length": [ours.length for _, _, ours in duels],
+            "eval_ref_length": [theirs.length for _, theirs, _ in duels],
         }
+        metrics = dict(judged.metrics)
+        for name, values in measured.items():
+            metrics |= mean_of(np.reshape(values, (-1, per_prompt)).mean(1)).named(name)
         return Evaluation(metrics, with_own_column(judged.to_frame(), "kl", kl), judged.notes)

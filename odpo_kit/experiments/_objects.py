@@ -11,6 +11,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeGuard
@@ -18,7 +19,9 @@ from typing import Any, TypeGuard
 import odpo_kit.callbacks as callbacks
 import odpo_kit.sampling as sampling
 from ..config import _ALL_OPTIONS, Config
-from ..data import load_pairs, load_prompts
+from ..data import load_examples, load_pairs, load_prompts
+from ..data._example_rows import RowIsPair
+from ..data._feed import Kind
 from ..errors import ConfigError, ModelError, OdpoError, _suggest
 from ..hooks import Callback
 from ..judging import LLMJudge, OpenAIJudge, RewardModel, Rewards
@@ -117,13 +120,21 @@ def _judge(setting: object) -> Any:
     return _called(_JUDGES[kinds[0]], arguments, "judge", first)
 
 # %% ../../nbs/experiments/objects.ipynb #7d74f3cf
-def _dataset(setting: object, where: str, online: bool) -> Any:
+def _loaded(path: object, arguments: dict[str, Any], where: str, kind: Kind) -> Any:
+    names_pairs = {"chosen", "winner"} & {*(arguments.get("columns") or ())}
+    if kind == "examples" and not names_pairs:
+        with suppress(RowIsPair):  # SFT and KTO train on those too
+            return _called(load_examples, arguments, where, path)
+    return _called(load_prompts if kind == "prompts" else load_pairs, arguments, where, path)
+
+
+def _dataset(setting: object, where: str, kind: Kind) -> Any:
     if isinstance(setting, dict) and "path" in setting:
         arguments = dict(setting)
         path = arguments.pop("path")
-        return _called(load_prompts if online else load_pairs, arguments, where, path)
+        return _loaded(path, arguments, where, kind)
     if isinstance(setting, dict) and where == "eval_dataset":
-        return {name: _dataset(each, f"{where}.{name}", online) for name, each in setting.items()}
+        return {name: _dataset(each, f"{where}.{name}", kind) for name, each in setting.items()}
     if not isinstance(setting, str | list):
         raise ConfigError(f"{where} must be a path, a Hub id, a list of rows, or a section with `path`.")
     return setting
@@ -166,8 +177,9 @@ def session_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
     named = [{name: each} for name, each in listed.items()] if isinstance(listed, dict) else _as_list(listed)
     keywords["callbacks"] = [_object(setting, callbacks, Callback) for setting in named]
     online = settings.get("judge") is not None
+    kind: Kind = "prompts" if online else "examples" if settings.get("loss_type") in ("sft", "kto") else "pairs"
     for name in ("dataset", "eval_dataset"):
-        keywords[name] = None if settings.get(name) is None else _dataset(settings[name], name, online)
+        keywords[name] = None if settings.get(name) is None else _dataset(settings[name], name, kind)
     keywords["judge"] = _judge(settings["judge"]) if online else None
     if settings.get("sampler") is not None:
         keywords["sampler"] = _object(settings["sampler"], sampling, Sampler)

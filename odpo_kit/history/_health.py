@@ -60,7 +60,7 @@ def _both_fall(log: Log) -> str | None:
     return (
         f"The log-probs of chosen and rejected are both falling (chosen: {chosen[:5].mean():.1f} to "
         f"{chosen[-5:].mean():.1f} a token), so probability is going to text that nobody judged. "
-        "Lower learning_rate, raise beta, or set sft_weight to about 0.2."
+        "Lower learning_rate, raise beta, or with a loss on pairs set sft_weight to about 0.2."
     )
 
 

@@ -64,12 +64,13 @@ class History:
         self.log.add("completions", completion_rows(update.step, batch, update.scores))
         self.log.record(metrics)
         self.step = update.step
+        noun = "pair" if batch.holds_pairs else "group"
         if update.plan.position is None:
             kind = "hand-made" if batch.span is None else "reused"
-            used = counted(len(batch.groups), f"{kind} pair")
+            used = counted(len(batch.groups), f"{kind} {noun}")
             self.event("pairs", kind, f"Trained on {used}; the data position did not move.")
         if batch.edits:
-            self.event("pairs", "edited", f"Pairs edited by hand: {'; '.join(batch.edits)}.")
+            self.event("pairs", "edited", f"{noun.title()}s edited by hand: {'; '.join(batch.edits)}.")
         return metrics
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:

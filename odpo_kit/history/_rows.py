@@ -23,6 +23,8 @@ def _row(step: int, index: int, prompt: Prompt, completion: Completion, tokens: 
     row |= {"score": completion.score, **completion.parts, "finished": completion.finished, "role": completion.role}
     values = [None] * 4 if tokens is None else [tokens.pieces, tokens.logps, tokens.ref_logps, tokens.mask]
     row |= dict(zip(TOKEN_COLUMNS, values, strict=True))
+    if completion.advantage is not None:
+        row.setdefault("advantage", completion.advantage)
     row.setdefault("row", prompt.row)  # a reward may have that name
     if prompt.columns:
         row[DATASET_COLUMNS] = json.dumps(plain(prompt.columns))

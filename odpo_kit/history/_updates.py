@@ -65,6 +65,7 @@ def _group_body(group: Group) -> Body:
             "score": _score_body(completion.score),
             "ref_logps": _packed(completion.ref_logps),
         }
+        | ({} if completion.advantage is None else {"advantage": completion.advantage})
         for completion in group.completions
     ]
     return {
@@ -95,7 +96,7 @@ def update_body(update: Update) -> Body:
         "skipped": update.skipped,
         "checksum": update.checksum,
         "groups": [_group_body(group) for group in plan.groups],
-    }
+    } | ({} if plan.kl_baseline is None else {"kl_baseline": plan.kl_baseline})
 
 
 def plan_of(body: Body) -> UpdatePlan:
@@ -108,4 +109,5 @@ def plan_of(body: Body) -> UpdatePlan:
         epoch=body["epoch"],
         position=body["position"] and Position(*body["position"]),
         rounding=Rounding(**body["rounding"]),
+        kl_baseline=body.get("kl_baseline"),
     )

@@ -245,16 +245,19 @@ class ModelJudge(PairwiseJudge):
             judge.judge(["The film was"], [(" a joy.", " a chore.")], return_scores=True)
         """
         cases = as_cases(prompts, completions)
+        orders, metrics = self._both_orders(cases)
+        scores = [_averaged(*orders[case]) if case in orders else 0.5 for case in cases]
+        answered = [
+            (forward, backward) for forward, backward in orders.values() if forward is not None and backward is not None
+        ]
+        verdicts = scores if return_scores else [winner_index(score) for score in scores]
+        return Judged(verdicts, _order_metrics(answered) | metrics)
+
+    def _both_orders(
+        self, cases: Sequence[Case]
+    ) -> tuple[dict[Case, tuple[float | None, float | None]], dict[str, float]]:
+        """What the first position got in each order, for the cases whose texts differ; and the model's metrics."""
         asked = list(dict.fromkeys(case for case in cases if case.first != case.second))
         answers = self._answer(self._question, asked) if asked else Answers([])
-        forwards = answers.first_position[: len(asked)]
-        backwards = answers.first_position[len(asked) :]
-        score_of = {}
-        answered = []
-        for case, forward, backward in zip(asked, forwards, backwards, strict=True):
-            score_of[case] = _averaged(forward, backward)
-            if forward is not None and backward is not None:
-                answered.append((forward, backward))
-        scores = [score_of.get(case, 0.5) for case in cases]
-        verdicts = scores if return_scores else [winner_index(score) for score in scores]
-        return Judged(verdicts, _order_metrics(answered) | answers.metrics)
+        orders = zip(answers.first_position[: len(asked)], answers.first_position[len(asked) :], strict=True)
+        return dict(zip(asked, orders, strict=True)), answers.metrics

@@ -7,6 +7,7 @@ __all__ = ['Origin', 'Models', 'Loaded', 'make_models']
 
 # %% ../../nbs/models/pair.ipynb #52af6587
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +43,7 @@ class Models:
     reference: Reference | None
     compute: Compute
     origin: Origin
+    kept_start: Callable[[], Weights] = dict  # reads them from where a session has put them, if it has
 
     @property
     def ref_model(self) -> Model | None:
@@ -61,20 +63,24 @@ class Models:
         """Whether `starting_weights` can be counted on."""
         return self.starts_by_name or self._copied_reference is not None
 
+    def _possible_starts(self) -> Iterator[Weights]:
+        if self._copied_reference is not None:
+            yield self._copied_reference.first
+            return
+        yield self.kept_start()
+        if self.origin.base.name and not has_adapter(self.policy):
+            yield own_weights(self.origin.base.load())
+
     def starting_weights(self) -> Weights:
         """The weights that train, as they were handed over."""
-        found: Weights = {}
-        if self._copied_reference is not None:
-            found = self._copied_reference.first
-        elif self.origin.base.name and not has_adapter(self.policy):
-            found = own_weights(self.origin.base.load())
-        start = {name: found[name] for name in own_weights(self.policy, training=True) if name in found}
-        if fingerprint(start) != self.origin.start_fingerprint:
-            raise StateError(
-                "This needs the starting weights, which the session did not keep and cannot load again. Give Session "
-                "a Hub id or a folder as the model, or a copy of the starting model as ref_model."
-            )
-        return {name: weight.detach().float() for name, weight in start.items()}
+        for found in self._possible_starts():
+            start = {name: found[name] for name in own_weights(self.policy, training=True) if name in found}
+            if fingerprint(start) == self.origin.start_fingerprint:
+                return {name: weight.detach().float() for name, weight in start.items()}
+        raise StateError(
+            "This needs the starting weights, which the session did not keep and cannot load again. Give Session "
+            "a Hub id or a folder as the model, or a copy of the starting model as ref_model."
+        )
 
     def starting(self) -> Model:
         """The policy as it was handed over."""
@@ -87,6 +93,11 @@ class Models:
     def baseline(self) -> Model:
         """What the policy is compared with: the reference, or else the starting model."""
         return self.starting() if self.reference is None else self.reference.model
+
+    def with_reference(self) -> "Models":
+        """These models, which have no reference, with the starting model as one."""
+        frozen = own_weights(self.policy, training=False)
+        return replace(self, reference=Reference(frozen_copy(self.starting()), shared=frozen.values()))
 
     def fork(self) -> "Models":
         """Models that go on by themselves, sharing what is frozen."""

@@ -17,7 +17,7 @@ from plotly.subplots import make_subplots
 
 from ..errors import ConfigError, DataError, _suggest
 from ._lines import TITLES, Floats, Pen, Trace, band, line, path, plain, smooth
-from ._runs import Group, Run, as_runs, grouped
+from ._runs import Group, Run, as_runs, grouped, usual_group
 
 # %% ../../nbs/plots/figures.ipynb #3eb43625
 def _is_clock(x: str) -> bool:
@@ -120,12 +120,13 @@ def curves(
     """Plot columns of one or many histories, with a chart for each column.
 
     Args:
-        runs: A session or a history, or a list or dict of them. A dict's keys name the runs.
+        runs: `Runs`, a session or a history, or a list or dict of the last two. A dict's keys name the runs.
             A frame that stacks several runs is split by its `run` column, or else by `group` and `seed`.
-        y: The name of a column, or a list of them. A single run's win rate is drawn with its 95% interval.
+        y: The name of a column, or a list of them. A single run's held-out mean is drawn with its 95% interval.
         x: The column along the horizontal axis.
         group: The name of an option or a column, or a label for each run, as a list or a dict by the runs' names.
-            Runs that share a value are drawn as their mean, in a band of one standard deviation.
+            Runs that share a value are drawn as their mean, in a band of one standard deviation. `Runs` are grouped
+            by their settings.
         smoothing: The decay of a moving average, at least 0 and below 1. Held-out columns are never smoothed.
 
     Returns:
@@ -135,6 +136,7 @@ def curves(
         figure = curves(session, ["loss", "objective/scores"], smoothing=0.5)
         figure.write_html("curves.html")
     """
+    group = usual_group(runs) if group is None else group
     found = as_runs(runs, group)
     ys = list(y) if isinstance(y, list | tuple) else [str(y)]
     _check(found, x, ys, smoothing)
@@ -166,7 +168,7 @@ def reward_vs_kl(runs: object, group: Group = None, *, smoothing: float = 0.8) -
     With a pairwise judge the win rate stands for the reward.
 
     Args:
-        runs: A session or a history, or a list or dict of them. A dict's keys name the runs.
+        runs: `Runs`, a session or a history, or a list or dict of the last two. A dict's keys name the runs.
         group: The name of an option or a column, or a label for each run, as in `curves`.
         smoothing: The decay of a moving average, at least 0 and below 1. It applies to training figures only.
 

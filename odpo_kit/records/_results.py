@@ -101,7 +101,7 @@ class Evaluation(Record):
     """Held-out figures, and the rows they were counted from. `len` counts the rows.
 
     Attributes:
-        metrics: The figures, by name.
+        metrics: The figures, by name. The ends of a 95% interval have `_low` and `_high` after that name.
         notes: The reason for each figure that is absent.
 
     Example:
@@ -116,7 +116,7 @@ class Evaluation(Record):
         return len(self._table)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per prompt, with its completions and the verdict; or per stored pair, as in `Scores.to_frame`.
+        """A row per prompt and sample, with completions and verdict; or per stored row, as in `Scores.to_frame`.
 
         The dataset's other columns come along. One whose name is taken, such as `kl`, gets the prefix `data_`.
 
@@ -129,10 +129,21 @@ class Evaluation(Record):
         return " ".join([f"Evaluation of {counted(len(self), 'row')}.", *self.notes])
 
     def _view(self) -> tuple[str, list[dict[str, object]]]:
-        return self._caption(), [{"metric": name, "value": value} for name, value in self.metrics.items()]
+        rows: list[dict[str, object]] = []
+        ends = {f"{name}_{end}" for name in self.metrics for end in ("low", "high")}
+        for name, value in self.metrics.items():
+            low = self.metrics.get(f"{name}_low")
+            high = self.metrics.get(f"{name}_high")
+            interval = {} if low is None or high is None else {"95% interval": f"{low:.4g} to {high:.4g}"}
+            if name not in ends:
+                rows.append({"metric": name, "value": value, **interval})
+        return self._caption(), rows
 
     def __repr__(self) -> str:
-        width = max(map(len, self.metrics), default=0)
-        return "\n".join(
-            [self._caption(), *(f"  {name:<{width}}  {value:.4g}" for name, value in self.metrics.items())]
-        )
+        caption, rows = self._view()
+        width = max((len(str(row["metric"])) for row in rows), default=0)
+        lines = [caption]
+        for row in rows:
+            interval = f"  ({row['95% interval']})" if "95% interval" in row else ""
+            lines.append(f"  {row['metric']:<{width}}  {row['value']:.4g}{interval}")
+        return "\n".join(lines)

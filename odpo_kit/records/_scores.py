@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from ._groups import Completion, Group, own
+from ._groups import Completion, Group, is_pair, own
 from ._pairs import Pairs
 from ._samples import Samples
 from ._text import TOKEN_LEGEND, Html, TextFrame, as_text, counted, table, token_view
 from ._views import Record, as_lines, with_columns
+from ._whole_groups import Groups, verdict_columns
 
 # %% ../../nbs/records/scores.ipynb #4b7df132
 @dataclass(frozen=True)
@@ -65,68 +66,87 @@ class ScoredGroup:
 _NO_SCORES = ["prompt", "chosen", "rejected", "chosen_logp", "rejected_logp", "ref_chosen_logp", "ref_rejected_logp"]
 
 
+def _pair_rows(index: int, scored: ScoredGroup) -> Iterator[dict[str, object]]:
+    row: dict[str, object] = {"prompt": scored.group.prompt.content}
+    row |= {completion.role: completion.text for completion in scored.group.completions}
+    row |= {f"{completion.role}_logp": tokens.logp for completion, tokens in scored.completions()}
+    row |= {f"ref_{completion.role}_logp": tokens.ref_logp for completion, tokens in scored.completions()}
+    yield row
+
+
+def _completion_rows(index: int, scored: ScoredGroup) -> Iterator[dict[str, object]]:
+    for completion, tokens in scored.completions():
+        row = {"group": index, "prompt": scored.group.prompt.content, "completion": completion.text}
+        yield row | verdict_columns(completion) | {"logp": tokens.logp, "ref_logp": tokens.ref_logp}
+
+
 @dataclass(frozen=True, repr=False)
 class Scores(Record):
-    """Log-probs and loss of each pair.
+    """Log-probs and loss of each pair or group.
 
     Example:
         session.score(session.next_pairs())
     """
 
     _groups: Sequence[ScoredGroup]
+    _divisor: int | None = None  # of the summed loss, if not the number of groups
 
     def __len__(self) -> int:
         return len(self._groups)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per pair.
+        """A row per pair, or per completion of a group.
 
         Returns:
             `prompt`, `chosen`, `rejected`, `chosen_logp`, `rejected_logp`, `ref_chosen_logp`, `ref_rejected_logp`,
             `loss`, `row`, and the dataset's other columns. The reference's columns are NaN if the loss has no
-            reference.
+            reference. For groups: `group`, `prompt`, `completion`, `score` and `advantage` or else `label`, `logp`,
+            `ref_logp`, and in `loss` the whole group's.
 
         Example:
             session.score(session.next_pairs()).to_frame().sort_values("loss")
         """
         rows = []
-        for scored in self._groups:
-            row: dict[str, object] = {"prompt": scored.group.prompt.content}
-            row |= {completion.role: completion.text for completion in scored.group.completions}
-            row |= {f"{completion.role}_logp": tokens.logp for completion, tokens in scored.completions()}
-            row |= {f"ref_{completion.role}_logp": tokens.ref_logp for completion, tokens in scored.completions()}
-            rows.append(with_columns(row | {"loss": scored.loss}, scored.group.prompt))
+        for index, scored in enumerate(self._groups):
+            rows_of = _pair_rows if is_pair(scored.group) else _completion_rows
+            rows += [with_columns(row | {"loss": scored.loss}, scored.group.prompt) for row in rows_of(index, scored)]
         return TextFrame(rows) if rows else TextFrame(columns=[*_NO_SCORES, "loss", "row"])
 
     def tokens(self) -> pd.DataFrame:
         """A row per token that is trained on.
 
         Returns:
-            `pair`, `role`, `position`, `token`, `token_id`, `logp`, `ref_logp` and `log_ratio`.
+            `pair`, `role`, `position`, `token`, `token_id`, `logp`, `ref_logp` and `log_ratio`. In a group, `member`
+            says which of its completions a token is in.
 
         Example:
             session.score(session.next_pairs()).tokens().nlargest(5, "log_ratio")
         """
-        return TextFrame(
-            row
-            for index, scored in enumerate(self._groups)
-            for completion, tokens in scored.completions()
-            for row in tokens.rows(pair=index, role=completion.role)
-        )
+        rows: list[dict[str, object]] = []
+        for index, scored in enumerate(self._groups):
+            for place, (completion, tokens) in enumerate(scored.completions()):
+                member = {} if is_pair(scored.group) else {"member": place}
+                rows += tokens.rows(pair=index, **member, role=completion.role)
+        return TextFrame(rows)
 
     def _caption(self) -> str:
         if not self._groups:
-            return "Scores: no pairs."
-        loss = math.fsum(scored.loss for scored in self._groups) / len(self)
-        return f"Scores: {counted(len(self), 'pair')}, mean loss {loss:.4f}."
+            return "Scores: nothing to train on."
+        loss = math.fsum(scored.loss for scored in self._groups) / (self._divisor or len(self))
+        noun = "pair" if is_pair(self._groups[0].group) else "group"
+        return f"Scores: {counted(len(self), noun)}, mean loss {loss:.4f}."
 
     def _rows(self) -> list[dict[str, object]]:
         rows = []
         for index, scored in enumerate(self._groups):
             row = {"#": index, "prompt": as_text(scored.group.prompt.content)}
+            if is_pair(scored.group):
+                for completion, tokens in scored.completions():
+                    row |= {completion.role: tokens.view(), f"log π {completion.role}": tokens.logp}
+                rows.append(row | {"loss": scored.loss})
+                continue
             for completion, tokens in scored.completions():
-                row |= {completion.role: tokens.view(), f"log π {completion.role}": tokens.logp}
-            rows.append(row | {"loss": scored.loss})
+                rows.append(row | {"completion": tokens.view(), **verdict_columns(completion), "log π": tokens.logp})
         return rows
 
     def _repr_html_(self) -> str:
@@ -137,12 +157,12 @@ class Scores(Record):
 # %% ../../nbs/records/scores.ipynb #72d96364
 @dataclass(frozen=True, repr=False)
 class Step:
-    """One finished update. `len` counts its pairs.
+    """One finished update. `len` is that of its `pairs`.
 
     Attributes:
         metrics: Its row of the history, as a dict.
         samples: All that was sampled for it; None if the pairs were not sampled.
-        pairs: What it trained on.
+        pairs: What it trained on: `Pairs`, or `Groups` if the loss is not on pairs.
         scores: Their log-probs and loss, before the weights moved.
 
     Example:
@@ -152,7 +172,7 @@ class Step:
 
     metrics: dict[str, float]
     samples: Samples | None
-    pairs: Pairs
+    pairs: Pairs | Groups
     scores: Scores
 
     def __len__(self) -> int:

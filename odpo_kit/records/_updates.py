@@ -33,6 +33,7 @@ class UpdatePlan:
     epoch: float  # at which its batch begins
     position: Position | None = None  # where it leaves the run in its dataset; None for pairs made by hand
     rounding: Rounding | None = None
+    kl_baseline: float | None = None  # KTO's, once it has been measured
 
 
 @dataclass(frozen=True)

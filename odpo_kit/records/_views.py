@@ -90,9 +90,16 @@ class BatchView(Record):
 
     _batch: Batch
 
+    def _remarks(self) -> str:
+        """The end of a caption: what was left out, and what was edited."""
+        others = "".join(f", {count} {why}" for why, count in self._batch.counts.items() if count)
+        edits = "".join(f" You {edit}." for edit in self._batch.edits)
+        return f"{others}.{edits}"
 
-def batch_of(view: object, kind: type[BatchView], source: str) -> Batch:
-    """The batch inside `view`, which must be a `kind`. `source` names the calls that give one."""
-    if not isinstance(view, kind):
-        raise ConfigError(f"This takes the {kind.__name__} that {source} returns; got {type(view).__name__}.")
+
+def batch_of(view: object, kinds: Sequence[type[BatchView]], source: str) -> Batch:
+    """The batch inside `view`, which must be of one of these `kinds`. `source` names the calls that give one."""
+    if not (isinstance(view, BatchView) and isinstance(view, tuple(kinds))):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise ConfigError(f"This takes the {wanted} that {source} returns; got {type(view).__name__}.")
     return view._batch

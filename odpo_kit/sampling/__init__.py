@@ -6,8 +6,8 @@
 __all__ = ['sample', 'Sampler', 'SamplingParams', 'TorchSampler', 'VLLMSampler', 'VLLMServerSampler']
 
 # %% ../../nbs/sampling/index.ipynb #9995ccd7
-from ._drawing import SamplingParams
 from ._generator import sample
+from ._params import SamplingParams
 from ._sampler import Sampler, TorchSampler
 from ._vllm_sampler import VLLMSampler
 from ._vllm_server import VLLMServerSampler

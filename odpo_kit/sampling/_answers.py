@@ -10,7 +10,7 @@ import reprlib
 from typing import Any, TypeGuard
 
 from ..errors import StateError
-from ._drawing import SamplingParams
+from ._params import SamplingParams
 
 # %% ../../nbs/sampling/answers.ipynb #08d53e94
 def is_int_list(value: object) -> TypeGuard[list[int]]:

@@ -16,7 +16,8 @@ from ..models._compute import Compute, device_of
 from ..models._loading import Model
 from ..models._tree import Tree, TreeAttention, hidden_states, shared_length, tree_view
 from ._blocks import shorten_blocks
-from ._drawing import Request, SampledTokens, SamplingParams, draw
+from ._drawing import Request, SampledTokens, draw, penalized, seen_at_first
+from ._params import SamplingParams
 from ._products import prepare_products
 
 # %% ../../nbs/sampling/decoding.ipynb #8c8f6412
@@ -98,13 +99,17 @@ def _decode(view: Model, requests: Sequence[Request], params: SamplingParams) ->
     prompt_ends = [path[-1] for path in tree.paths]
     states = hidden_states(view, tokens, positions, cache.read_prompts)[prompt_ends]
 
+    seen = seen_at_first(requests, device) if params.repetition_penalty != 1 else None
     results = [SampledTokens([]) for _ in requests]
     live = list(results)
     for position in range(params.max_new_tokens):
-        tokens = draw(head(states), seeds, position, params)
+        logits = head(states)
+        tokens = draw(logits if seen is None else penalized(logits, seen, params), seeds, position, params)
+        if seen is not None:
+            seen = torch.cat([seen, tokens[:, None]], dim=1)
         for result, token in zip(live, tokens.tolist(), strict=True):
             result.ids.append(token)
-        unfinished = [row for row, result in enumerate(live) if result.ids[-1] not in params.stop_ids]
+        unfinished = [row for row, result in enumerate(live) if not params.is_finished(result.ids)]
         if not unfinished or position + 1 == params.max_new_tokens:
             break
         if len(unfinished) < len(live):
@@ -113,6 +118,7 @@ def _decode(view: Model, requests: Sequence[Request], params: SamplingParams) ->
             tokens = tokens[order]
             seeds = seeds[order]
             lengths = lengths[order]
+            seen = None if seen is None else seen[order]
         states = hidden_states(view, tokens, lengths + position, cache.attend)
         cache.length += 1
     return results

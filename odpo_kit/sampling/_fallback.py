@@ -16,14 +16,8 @@ from ..models._compute import Compute, compute_view, device_of
 from ..models._copies import unwrapped
 from ..models._loading import Model
 from ..models._logps import decoder_start, padded
-from ._drawing import Request, SampledTokens, SamplingParams, draw
-
-# %% ../../nbs/sampling/fallback.ipynb #41e44a22
-def _up_to_stop(ids: list[int], stop_ids: frozenset[int]) -> list[int]:
-    for index, token in enumerate(ids):
-        if token in stop_ids:
-            return ids[: index + 1]
-    return ids
+from ._drawing import Request, SampledTokens, draw, penalized, seen_at_first
+from ._params import SamplingParams, up_to_end
 
 # %% ../../nbs/sampling/fallback.ipynb #d0170036
 def decode_padded(
@@ -35,8 +29,14 @@ def decode_padded(
     ids, mask = padded([request.ids for request in requests], device, left=not is_encoder_decoder)
     seeds = torch.tensor([request.seed for request in requests], device=device)
     start = 1 if is_encoder_decoder else ids.shape[1]  # where a completion begins in the output
+    prompts = ids[:, :0] if is_encoder_decoder else seen_at_first(requests, device)
+
+    def are_finished(so_far: Tensor, logits: Tensor) -> Tensor:
+        return torch.tensor([params.is_finished(row) for row in so_far[:, start:].tolist()], device=so_far.device)
 
     def only_the_drawn(so_far: Tensor, logits: Tensor) -> Tensor:
+        seen = torch.cat([prompts, so_far[:, start:]], dim=1)
+        logits = penalized(logits, seen.to(logits.device), params)
         tokens = draw(logits, seeds.to(logits.device), so_far.shape[1] - start, params)
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
@@ -50,5 +50,11 @@ def decode_padded(
         use_cache=True,
     )
     with compute.autocast(device):
-        output = view.generate(input_ids=ids, attention_mask=mask, logits_processor=[only_the_drawn], synced_gpus=False)
-    return [SampledTokens(_up_to_stop(row, params.stop_ids)) for row in output[:, start:].tolist()]
+        output = view.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            logits_processor=[only_the_drawn],
+            stopping_criteria=[are_finished] if params.stop_strings else None,
+            synced_gpus=False,
+        )
+    return [SampledTokens(up_to_end(row, params)) for row in output[:, start:].tolist()]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..config import _SAMPLING, Config, _changed, _takes_options
-from ..data._encoding import TextEncoder, completion_text
+from ..data._encoding import TextEncoder, before_stop, completion_text
 from ..data._feed import typed_rows
 from ..data._prompts import lone_prompts
 from ..data._rows import Row
@@ -23,7 +23,8 @@ from ..models._processes import Processes
 from ..records._groups import Batch, Completion, Group, Prompt
 from ..records._samples import Samples
 from ..records._text import as_text
-from ._drawing import Request, SampledTokens, SamplingParams, hashed
+from ._drawing import Request, SampledTokens, hashed
+from ._params import SamplingParams
 from ._sampler import Sampler, TorchSampler
 
 # %% ../../nbs/sampling/generator.ipynb #59457f20
@@ -60,11 +61,14 @@ class CompletionGenerator:
         for prompt in prompts:
             for number in range(count):
                 requests.append(Request(prompt.ids, hashed(config.seed, prompt.seed_key, number)))
-        results = self.sampler._complete(model, requests, self._params(config), self.compute, self.processes)
+        params = self._params(config)
+        results = self.sampler._complete(model, requests, params, self.compute, self.processes)
         groups = []
         for index, prompt in enumerate(prompts):
             own_results = results[index * count : (index + 1) * count]
-            completions = [self._completion(prompt, result, number) for number, result in enumerate(own_results)]
+            completions = [
+                self._completion(prompt, result, number, params) for number, result in enumerate(own_results)
+            ]
             groups.append(Group(prompt, completions, index))
         return Batch(groups, metrics={"time/sample": time.perf_counter() - began})
 
@@ -73,14 +77,17 @@ class CompletionGenerator:
             max_new_tokens=config.max_new_tokens,
             temperature=config.temperature,
             top_k=config.top_k,
+            min_p=config.min_p,
             top_p=config.top_p,
+            repetition_penalty=config.repetition_penalty,
             stop_ids=self.encoder.stop_ids,
+            stop_strings=tuple(config.stop_strings),
+            tokenizer=self.encoder.tokenizer,
         )
 
-    def _completion(self, prompt: Prompt, result: SampledTokens, number: int) -> Completion:
-        text = completion_text(self.encoder, prompt, result.ids)
-        finished = result.ids[-1] in self.encoder.stop_ids
-        return Completion(text, result.ids, finished, result.logps, index=number)
+    def _completion(self, prompt: Prompt, result: SampledTokens, number: int, params: SamplingParams) -> Completion:
+        text = before_stop(completion_text(self.encoder, prompt, result.ids), params.stop_strings)
+        return Completion(text, result.ids, params.is_finished(result.ids), result.logps, index=number)
 
 # %% ../../nbs/sampling/generator.ipynb #7b1cf06a
 @_takes_options(_SAMPLING, defaults=True)

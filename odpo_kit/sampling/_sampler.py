@@ -23,8 +23,9 @@ from ..models._shards import gathered_in
 from ..models._tree import tree_serves
 from ._answers import as_lists, checked_completions, is_int_list
 from ._decoding import decode_tree, most_rows
-from ._drawing import Request, SampledTokens, SamplingParams
+from ._drawing import Request, SampledTokens
 from ._fallback import decode_padded
+from ._params import SamplingParams, up_to_end
 
 # %% ../../nbs/sampling/sampler.ipynb #bd529871
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class Sampler:
         Returns:
             The token ids of each completion, as lists or tensors, with no prompt and no padding. A completion has
             from 1 to `params.max_new_tokens` tokens, and a stop token is included, as its last. For anything else the
-            session raises `StateError`.
+            session raises `StateError`. It cuts a completion at a stop string itself; `params.is_finished` lets you
+            stop there.
 
         Example:
             params = SamplingParams(max_new_tokens=8, stop_ids=frozenset({tokenizer.eos_token_id}))
@@ -149,7 +151,8 @@ def generate_checked(
         answer = call.sampler.generate(model, prompt_ids, params, seeds)
     name = f"{type(call.sampler).__name__}.generate"
     vocabulary = model.config.get_text_config().vocab_size
-    return [SampledTokens(ids) for ids in checked_completions(answer, name, len(requests), params, vocabulary)]
+    completions = checked_completions(answer, name, len(requests), params, vocabulary)
+    return [SampledTokens(up_to_end(ids, params)) for ids in completions]
 
 # %% ../../nbs/sampling/sampler.ipynb #b9d8b210
 def check_sampler(sampler: object, model: Model, tokenizer: Tokenizer, processes: Processes) -> None:

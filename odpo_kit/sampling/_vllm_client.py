@@ -20,7 +20,8 @@ from urllib.parse import urlsplit
 import httpx2
 
 from ..errors import ConfigError, StateError
-from ._drawing import Request, SampledTokens, SamplingParams
+from ._drawing import Request, SampledTokens
+from ._params import SamplingParams
 from ._vllm_requests import GO_ON, checked, request_options
 
 # %% ../../nbs/sampling/vllm_client.ipynb #0a41051a

@@ -27,8 +27,9 @@ from transformers import PreTrainedConfig
 from ..errors import ModelError, _require
 from ..models._copies import WeightsVersion
 from ..models._loading import Model
-from ._drawing import Request, SampledTokens, SamplingParams
+from ._drawing import Request, SampledTokens
 from ._engine_weights import plain_config, streaming
+from ._params import SamplingParams
 from ._vllm_requests import checked, request_options
 
 # %% ../../nbs/sampling/vllm_engine.ipynb #611df0b5

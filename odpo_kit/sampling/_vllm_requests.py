@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import ConfigError, StateError
-from ._drawing import Request, SampledTokens, SamplingParams
+from ._drawing import Request, SampledTokens
+from ._params import SamplingParams, up_to_end
 from ._sampler import SESSION_CALL, Sampler
 
 # %% ../../nbs/sampling/vllm_requests.ipynb #3b6fc2b0
@@ -28,8 +29,8 @@ def request_options(request: Request, params: SamplingParams) -> dict[str, Any]:
         "stop_token_ids": sorted(params.stop_ids),
         "ignore_eos": True,
         "logprobs": 0,  # of the drawn token, and of no other
-        "min_p": 0.0,
-        "repetition_penalty": 1.0,
+        "min_p": params.min_p,
+        "repetition_penalty": params.repetition_penalty,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
         "watermarking": False,
@@ -54,7 +55,8 @@ def checked(ids: Sequence[int], logps: Sequence[float], params: SamplingParams) 
             f"vLLM broke off a completion after {len(ids)} of {params.max_new_tokens} tokens. "
             f"See that it has no limit or stop tokens of its own, and that nothing aborts its requests. {GO_ON}"
         )
-    return SampledTokens(list(ids), list(logps))
+    kept = up_to_end(ids, params)  # the engine works on ids, and so writes on past a stop string
+    return SampledTokens(kept, list(logps[: len(kept)]))
 
 # %% ../../nbs/sampling/vllm_requests.ipynb #6f4805d1
 def check_not_nested(sampler: Sampler) -> None:

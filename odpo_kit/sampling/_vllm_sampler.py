@@ -18,8 +18,9 @@ from ..errors import ConfigError, OdpoError, StateError, _suggest
 from ..models._compute import Compute
 from ..models._loading import Model, Tokenizer
 from ..models._processes import Processes
-from ._drawing import Request, SampledTokens, SamplingParams
+from ._drawing import Request, SampledTokens
 from ._engine_weights import check_servable
+from ._params import SamplingParams
 from ._sampler import BuiltInSampler, Sampler, SessionCall
 from ._vllm_engine import FIXED, Engine, check_harmless, engine_config, generators_kept, import_vllm
 from ._vllm_requests import GO_ON, check_not_nested, check_room

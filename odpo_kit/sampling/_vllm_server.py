@@ -28,8 +28,9 @@ from ..models._compute import Compute
 from ..models._copies import WeightsVersion
 from ..models._loading import Model, Tokenizer
 from ..models._processes import Processes
-from ._drawing import Request, SampledTokens, SamplingParams
+from ._drawing import Request, SampledTokens
 from ._engine_weights import Weights, check_servable, plain_config, streaming
+from ._params import SamplingParams
 from ._sampler import BuiltInSampler, SessionCall, generate_checked
 from ._vllm_client import Client, base_url
 from ._vllm_requests import GO_ON, check_not_nested, check_room

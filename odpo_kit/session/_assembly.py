@@ -9,9 +9,10 @@ __all__ = ['EvaluationState', 'Assembly', 'full_config', 'check_outputs', 'Argum
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from ..config import _ALL_OPTIONS, Config, _changed
+from ..config import Config, _named_options
 from ..errors import ConfigError
 from ..history._history import History
 from ..history._log import LogSnapshot
@@ -24,8 +25,10 @@ from ..judging._interface import Judge, Waiting
 from ..judging._recipes import judge_identity
 from ..judging._rewards import name_of
 from ..models._hardware import pick_device
-from ..models._loading import Source
+from ..models._loading import Model, Source
 from ..models._processes import Processes
+from ..models._provenance import Weights, own_weights
+from ..models._shards import collected
 from ..records._groups import Batch
 from ._recorder import Recorder
 from ..storage._archive import Archive
@@ -45,6 +48,12 @@ class EvaluationState:
     callbacks: Mapping[int, dict[str, Any] | None]
 
 
+def _kept_start(policy: Model, history: History, archive: Archive) -> Weights:
+    if history.step == 0:
+        return {name: collected(weight, True).clone() for name, weight in own_weights(policy, training=True).items()}
+    return archive.first_weights(entry.id for entry in history.journal.entries)
+
+
 class Assembly:
     """The parts of an open session. Owns the watches, and what a step has half done: samples or an evaluation."""
 
@@ -53,6 +62,7 @@ class Assembly:
         self.loop = parts.loop
         self.history = parts.history
         self.callbacks = parts.callbacks
+        self.loop.find_start_in(partial(_kept_start, parts.loop.models.policy, parts.history, parts.archive))
         self.recorder = Recorder(parts)
         self.store = RunStore(parts, identity)
         self.evaluator = Evaluator(parts.loop)
@@ -77,10 +87,10 @@ class Assembly:
             if self.store.folder:
                 queue.use_folder(self.store.folder.path)
 
-    def next_pairs(self) -> Batch:
+    def next_batch(self) -> Batch:
         """The next batch. While a person is judging this is asked again and again, and the samples are drawn once."""
         if self.loop.judge is None:
-            return self.loop.stored_pairs()
+            return self.loop.stored_batch()
         moment = (self.loop.step, self.loop.config, self.history.log.generation)
         if self._unjudged and self._unjudged[0] == moment:
             _, samples = self._unjudged
@@ -99,7 +109,7 @@ def full_config(config: Config | None, options: Mapping[str, Any]) -> Config:
         raise ConfigError(
             f"config must be a Config; got {type(config).__name__}. Options can also be given by keyword."
         )
-    return _changed(config or Config(), options, _ALL_OPTIONS)
+    return Config(**{**(_named_options(config) if config else {}), **options})
 
 
 def check_outputs(config: Config, run_id: str = "") -> None:
@@ -142,7 +152,7 @@ def assemble(arguments: Arguments, identity: RunIdentity | None = None) -> Assem
     callbacks = CallbackList(arguments.callbacks)
     check_outputs(config, identity.run_id)
     held_out = HeldOut(arguments.eval_dataset, online=judge is not None)
-    held_out.check(config.eval_steps, judge)
+    held_out.check(config, judge)
     loop = build_loop(arguments.model, arguments.dataset, judge, config, arguments.extras)
     parts = RunParts(loop, History(), callbacks, CodeTable(), Archive(), held_out)
     return Assembly(parts, replace(identity, started_with=arguments.as_data()))

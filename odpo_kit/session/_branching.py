@@ -17,6 +17,7 @@ from ..history._options import CodeTable
 from ..hooks._state import cloned
 from ..judging._rewards import name_of
 from ..models._changes import Stamp
+from ..objectives._table import objective_of
 from ._assembly import Assembly, check_outputs
 from ..storage._archive import Archive, InMemory, KeptState
 from ..storage._parts import RunIdentity
@@ -60,7 +61,7 @@ def _replay_to(assembly: Assembly, step: object) -> Replay | None:
         return None
     replay = Replay(assembly.parts, step)
     if assembly.parts.held_out.given is None:  # it was left out on loading
-        replay.setup = replace(replay.setup, config=replace(replay.setup.config, eval_steps=None))
+        replay.setup = replace(replay.setup, config=replace(replay.setup.config, eval_steps=None, eval_on_start=False))
     return replay
 
 
@@ -137,10 +138,10 @@ def fork(assembly: Assembly, step: int | None, options: Mapping[str, Any]) -> tu
     replay = None if step is None else _replay_to(assembly, step)
     changes = {"output_dir": None, "report_to": ()} | dict(options)
     setup = edited_setup(parts.loop, replay.setup if replay else parts.loop.setup, changes, also=FORK_ONLY)
-    parts.held_out.check(setup.config.eval_steps, setup.judge)
+    parts.held_out.check(setup.config, setup.judge)
     check_outputs(setup.config)
 
-    loop = parts.loop.fork()
+    loop = parts.loop.fork(objective_of(setup.config).needs_reference)
     callbacks = parts.callbacks.fork()
     if replay:
         replay.run(loop, callbacks)

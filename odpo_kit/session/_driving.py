@@ -129,7 +129,7 @@ class Drive:
         if self.control.status == "paused" or unlabelled:
             return None
         try:
-            batch = stepper.next_pairs()
+            batch = stepper.next_batch()
         except Waiting:
             self.control.report("waiting")
             return None

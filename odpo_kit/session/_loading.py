@@ -186,7 +186,7 @@ def loaded_parts(loading: Loading) -> tuple[RunParts, RunIdentity, list[str]]:
     arguments = session_arguments(then, {**given, "loss_type": config.loss_type} if given.get("config") else given)
     judge = arguments.get("judge")
     held_out = HeldOut(arguments.get("eval_dataset"), online=judge is not None)
-    held_out.check(config.eval_steps, judge)
+    held_out.check(config, judge)
 
     loop = _built(stored, config, arguments)
     _bind_present(table, history.entries, loop.setup)

@@ -11,8 +11,9 @@ from itertools import groupby
 from typing import cast
 
 from ..data._encoding import TextEncoder
+from ..data._examples import EXAMPLE_COLUMNS
 from ..data._lengths import Limits, overlong_notice
-from ..data._pairs import READ_COLUMNS, encode_pairs
+from ..data._pairs import READ_COLUMNS
 from ..data._prompts import encode_prompts
 from ..data._rows import CONTEXT, Row, is_blank
 from ..data._shown import Notices, shown_prompt
@@ -21,6 +22,7 @@ from ..errors import DataError
 from ..judging._interface import is_pairwise, parts_of
 from ..judging._rewards import Reward, taken_columns
 from ..records._text import Html, counted, escape
+from ..training._loader import ENCODERS
 from ..training._loop import Loop
 
 # %% ../../nbs/session/preview.ipynb #c9444d84
@@ -60,19 +62,23 @@ def _first_row(loop: Loop) -> dict[str, object]:
                 shown = marked(encoder, prompt.ids, [False] * len(prompt.ids))
                 return {f"row {index}": shown, "trained on": "the completions that the model writes after that"}
             continue
-        for pair in encode_pairs(encoder, [(index, row)], loop.config, quiet)[0].groups:
+        encode_stored = ENCODERS[loop.loader.feed.kind]
+        for pair in encode_stored(encoder, [(index, row)], loop.config, quiet)[0].groups:
             facts: dict[str, object] = {
                 f"row {index}": marked(encoder, pair.prompt.ids, [False] * len(pair.prompt.ids))
             }
             for answer in pair.completions:
-                facts[answer.role] = marked(encoder, answer.ids, answer.mask or [True] * len(answer.ids))
+                facts[answer.role if len(pair.completions) > 1 else "completion"] = marked(
+                    encoder, answer.ids, answer.mask or [True] * len(answer.ids)
+                )
             return facts | {"trained on": "the marked tokens"}
     return {"rows": "None of those looked at would be trained on."}
 
 # %% ../../nbs/session/preview.ipynb #8e31881e
 def _unused_columns(loop: Loop, rows: Sequence[tuple[int, Row]]) -> list[str]:
     filled = [name for _, row in rows for name, value in row.items() if not is_blank(value)]
-    used = {"prompt"} if loop.judge is not None else {*READ_COLUMNS, *MASK_NAMES}
+    read = {"prompts": {"prompt"}, "pairs": {*READ_COLUMNS, *MASK_NAMES}, "examples": {*EXAMPLE_COLUMNS}}
+    used = read[loop.loader.feed.kind]
     for index, row in rows:
         if "prompt" in row and any(name in row and name not in used for name in CONTEXT):
             used.update(shown_prompt(loop.loader.encoder, row, index, loop.config, Notices(silent=True)).columns)

@@ -15,10 +15,10 @@ from ..errors import StorageError, _warn
 from ..history._options import options_body, options_entries
 from ..hooks._callback_list import States
 from ..records._groups import Batch
-from ..records._pairs import Pairs
 from ..records._samples import Samples
 from ..records._scores import Scores, Step
 from ..records._updates import Update, UpdatePlan
+from ..records._whole_groups import view_of
 from ..storage._archive import KeptState
 from ..storage._parts import RunParts
 from ..training._interrupts import HeldInterrupt
@@ -34,7 +34,7 @@ _SKIPPED = (
 
 def _step_of(update: Update, batch: Batch, metrics: dict[str, float]) -> Step:
     samples = None if batch.sampled is None else Samples(Batch(batch.sampled, batch.span, metrics=batch.metrics))
-    return Step(metrics, samples, Pairs(batch), Scores(update.scores))
+    return Step(metrics, samples, view_of(batch), Scores(update.scores, update.plan.divisor))
 
 # %% ../../nbs/session/recorder.ipynb #caa5e369
 _MANY_CHANGES = 10

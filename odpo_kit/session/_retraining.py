@@ -13,7 +13,6 @@ from operator import attrgetter
 
 import pandas as pd
 
-from .._objectives import objective_of
 from ..averaging._sync import sync_reference
 from ..debugging._past import callback_index, past_setup
 from ..debugging._picking import Place, pick
@@ -23,13 +22,32 @@ from ..debugging._walk import Walk
 from ..errors import DataError, StateError
 from ..history._journal import Entry
 from ..history._updates import plan_of
-from ..records._groups import Batch, Group, pair_of
+from ..objectives._passes import unless_all_tied
+from ..objectives._table import objective_of
+from ..records._groups import Batch, Group, is_pair, pair_of
 from ..records._text import counted
 from ..records._updates import UpdatePlan
 from ._stepping import Stepper
 from ..training._interrupts import HeldInterrupt
 
 # %% ../../nbs/session/retraining.ipynb #cb11b757
+def _turned(group: Group) -> Group:
+    if is_pair(group):
+        chosen, rejected = group.completions
+        return pair_of(group.prompt, rejected, chosen)
+    (example,) = group.completions
+    return replace(group, completions=[replace(example, role="rejected" if example.role == "chosen" else "chosen")])
+
+
+def _check_swap(entries: Sequence[Entry], swap: set[Place]) -> None:
+    steps = {step for step, _ in swap}
+    for entry in entries:
+        if entry.kind == "update" and entry.step in steps:
+            plan = plan_of(entry.body)
+            if plan.kl_baseline is None and not is_pair(plan.groups[0]):
+                raise DataError(f"Step {entry.step} trained on no pairs or labels that swap could turn. Use without=.")
+
+
 @dataclass(frozen=True)
 class PairEdits:
     """The groups of a journal that are left out, and those that are turned round."""
@@ -43,22 +61,22 @@ class PairEdits:
         if both := edits.without & edits.swap:
             step, index = min(both)
             raise DataError(f"Pair {index} of step {step} is in both without and swap. Take it out of one.")
+        _check_swap(entries, edits.swap)
         return edits
 
     @property
     def first_step(self) -> int | None:
         return min((step for step, _ in self.without | self.swap), default=None)
 
-    def applied(self, step: int, groups: Sequence[Group]) -> list[Group]:
+    def applied(self, step: int, groups: Sequence[Group]) -> Sequence[Group]:
         """The groups that `step` trains on now."""
         kept = []
         for index, group in enumerate(groups):
             if (step, index) in self.swap:
-                chosen, rejected = group.completions
-                group = pair_of(group.prompt, rejected, chosen)
+                group = _turned(group)
             if (step, index) not in self.without:
                 kept.append(group)
-        return kept
+        return unless_all_tied(kept) if kept else kept
 
     def __str__(self) -> str:
         parts = [f"without {counted(len(self.without), 'pair')}"] if self.without else []
@@ -124,7 +142,8 @@ class Retraining:
             return plan
         if self._has_own_reference:
             groups = [_without_reference(group) for group in groups]
-        return replace(plan, groups=groups, divisor=objective_of(self._loop.config).divisor(groups), rounding=None)
+        divisor = objective_of(self._loop.config).divisor(groups)
+        return replace(plan, groups=groups, divisor=divisor, rounding=None, kl_baseline=None)
 
     def _between_updates(self, entry: Entry) -> None:
         assembly = self._assembly

@@ -41,6 +41,7 @@ from ..hooks._monitor import Monitor
 from ..judging._human import label_queue
 from ..judging._interface import Judge, Waiting, needs_person
 from ..models._compute import device_of
+from ..models._copies import frozen_copy
 from ..models._hardware import release_freed_memory
 from ..models._loading import Model, Source, Tokenizer
 from ..models._turns import mps_turn, turns_on
@@ -49,6 +50,7 @@ from ..records._results import Comparison, Evaluation
 from ..records._samples import Samples
 from ..records._scores import Scores, Step
 from ..records._views import batch_of
+from ..records._whole_groups import Groups, view_of
 from ..sampling._sampler import Sampler
 from ._assembly import Arguments, Assembly, assemble, full_config
 from ._branching import FORK_ONLY, Snapshot, fork, fork_label, rewind, take_snapshot
@@ -69,7 +71,8 @@ from ._summary import Summary, summary
 from ._visiting import assembly_on
 from ._watch_names import check_watch_name, without_watched
 from ..storage._claim import FolderTaken
-from ..training._building import Extras, edited_setup
+from ..training._asked import Asked
+from ..training._building import Extras, check_reference, edited_setup
 from ..training._evaluator import mixed_weights
 from ..training._held_out import HeldOut, together
 from ..training._learner import MakeOptimizer
@@ -78,7 +81,7 @@ from ..training._loop import Loop
 # %% ../../nbs/session/session.ipynb #16cce1d0
 Location = str | os.PathLike[str]
 Weights = Mapping[str, Tensor]
-_GIVE_PAIRS = "rank(), next_pairs() or make_pairs()"
+_GIVE_BATCH = "rank(), next_batch() or make_pairs()"
 
 
 @dataclass(frozen=True)
@@ -97,12 +100,12 @@ class _LocalMonitor:
 
 # %% ../../nbs/session/session.ipynb #be2b4ede
 class Session(Run):
-    """Trains a model: online on prompts if there is a judge, else offline on stored pairs.
+    """Trains a model: online on prompts if there is a judge, else offline on stored pairs or examples.
 
     Args:
         model: A model, a Hub id or a folder. A model object is trained in place.
-        dataset: Prompts, or with no judge pairs: a list, a DataFrame, a Dataset, a stream or a file's path.
-        judge: A reward function, a `RewardModel`, `Rewards` or a pairwise judge. None trains on stored pairs.
+        dataset: Prompts, or with no judge pairs or examples: a list, a DataFrame, a Dataset, a stream or a file's path.
+        judge: A reward function, a `RewardModel`, `Rewards` or a pairwise judge. None trains on stored rows.
         tokenizer: A tokenizer, a Hub id or a folder. By default the model's own.
         ref_model: The reference. By default a frozen copy of `model`, if the loss needs one.
         peft_config: A peft config, such as `LoraConfig()`, to train an adapter and not the whole model.
@@ -254,8 +257,10 @@ class Session(Run):
         with self._turn():
             return Samples(self._loop.sample(prompts, _changed(self.config, options, _SAMPLING)))
 
-    def rank(self, samples: Samples) -> Pairs:
+    def rank(self, samples: Samples) -> Pairs | Groups:
         """Ask the judge for the best and the worst completion of each prompt. A tie gives no pair.
+
+        For a loss on groups it gives `Groups`: every completion that has a score, with its advantage.
 
         Args:
             samples: What `sample` returned.
@@ -264,16 +269,27 @@ class Session(Run):
             session.rank(session.sample())
         """
         with self._turn(), self._without_waiting():
-            return Pairs(self._loop.rank(batch_of(samples, Samples, "sample()")))
+            return view_of(self._loop.rank(batch_of(samples, [Samples], "sample()")))
+
+    def next_batch(self) -> Pairs | Groups:
+        """Get what the next step trains on: online `rank(sample())`, offline the dataset's next pairs or examples.
+
+        Example:
+            session.next_batch().to_frame()
+        """
+        with self._turn(), self._without_waiting():
+            return view_of(self._stepper.next_batch())
 
     def next_pairs(self) -> Pairs:
-        """Get the next step's pairs: online `rank(sample())`, offline the dataset's next batch.
+        """Get `next_batch()`, in a session that trains on pairs.
 
         Example:
             session.next_pairs().to_frame()
         """
-        with self._turn(), self._without_waiting():
-            return Pairs(self._stepper.next_pairs())
+        batch = self.next_batch()
+        if not isinstance(batch, Pairs):
+            raise StateError("This session trains on groups, not on pairs. Use next_batch().")
+        return batch
 
     def make_pairs(self, rows: object) -> Pairs:
         """Make pairs by hand. An update on them does not move the run along in its data.
@@ -286,35 +302,36 @@ class Session(Run):
         """
         single = isinstance(rows, Mapping) and isinstance(rows.get("chosen"), str)
         with self._turn():
-            return Pairs(self._loop.loader.pairs(all_rows([rows] if single else rows, pairs=True), self.config))
+            return Pairs(self._loop.loader.stored(all_rows([rows] if single else rows, "pairs"), "pairs", self.config))
 
-    def score(self, pairs: Pairs) -> Scores:
+    def score(self, pairs: Pairs | Groups) -> Scores:
         """Compute log-probs and loss, token by token, without changing anything.
 
         Args:
-            pairs: What `rank`, `next_pairs` or `make_pairs` returned.
+            pairs: What `rank`, `next_batch` or `make_pairs` returned.
 
         Example:
             session.score(session.next_pairs()).tokens()
         """
         with self._turn():
-            return Scores(self._loop.score(self._loop.plan(batch_of(pairs, Pairs, _GIVE_PAIRS))))
+            plan = self._loop.plan(batch_of(pairs, [Pairs, Groups], _GIVE_BATCH))
+            return Scores(self._loop.score(plan), plan.divisor)
 
-    def update(self, pairs: Pairs) -> Step:
+    def update(self, pairs: Pairs | Groups) -> Step:
         """Take one optimizer step.
 
         Args:
-            pairs: What `rank`, `next_pairs` or `make_pairs` returned, edited or not.
+            pairs: What `rank`, `next_batch` or `make_pairs` returned, edited or not.
 
         Example:
             session.update(session.next_pairs().swap(0))
         """
-        batch = batch_of(pairs, Pairs, _GIVE_PAIRS)
+        batch = batch_of(pairs, [Pairs, Groups], _GIVE_BATCH)
         with self._by_hand("update()") as stepper:
             return stepper.advance(batch)
 
     def step(self) -> Step:
-        """Take one whole step: `update(next_pairs())`.
+        """Take one whole step: `update(next_batch())`.
 
         Example:
             session.step().metrics["loss"]
@@ -322,7 +339,7 @@ class Session(Run):
         self._control.refuse_if_busy("step()")
         self._refuse_person()
         with self._by_hand("step()") as stepper:
-            return stepper.advance(stepper.next_pairs())
+            return stepper.advance(stepper.next_batch())
 
     @contextmanager
     def _by_hand(self, what: str) -> Iterator[Stepper]:
@@ -530,22 +547,44 @@ class Session(Run):
 
     @_takes_options(_EVALUATION)
     def evaluate(
-        self, dataset: object = None, judge: Judge | None = None, *, weights: Weights | None = None, **options: Any
+        self,
+        dataset: object = None,
+        judge: Judge | None = None,
+        *,
+        weights: Weights | None = None,
+        num_generations: int | None = None,
+        pass_at: int | Sequence[int] = (),
+        pass_by: str | None = None,
+        against: "Session | Source | None" = None,
+        **options: Any,
     ) -> Evaluation:
-        """Compute held-out figures: the win rate against the reference and the exact KL, or with no judge the loss.
+        """Compute held-out figures, with intervals: win rate, score and exact KL, or with no judge the loss.
 
         Args:
             dataset: Held-out data, or a dict of named sets. By default the session's `eval_dataset`.
             judge: By default the session's.
             weights: An average or a merge, in place of the policy's weights.
+            num_generations: Samples of each prompt. By default one, or the most that `pass_at` needs.
+            pass_at: The k of each pass@k. A completion passes if its score is at least 1.
+            pass_by: The part of a `Rewards` that decides that, in place of the sum.
+            against: Another session or model, with the same tokenizer, in place of the reference.
             **options: Those above, for this call only.
 
         Example:
             session.evaluate(prompts[:4]).metrics
+            session.evaluate(prompts[:4], pass_at=[1, 4], against=session.fork(step=1))
         """
+        if num_generations is not None:
+            options["num_generations"] = num_generations
+        other = against._frozen_model() if isinstance(against, Session) else against
         with self._turn() as assembly:
             dataset = self._held_out if dataset is None else dataset
-            return together(assembly.evaluator.evaluate(dataset, judge, weights, options))
+            asked = Asked(weights, options, pass_at, pass_by, other)
+            return together(assembly.evaluator.evaluate(dataset, judge, asked))
+
+    def _frozen_model(self) -> Model:
+        with self._turn():
+            return frozen_copy(self.model)
 
     def dashboard(self, *others: "Session") -> Any:
         """Show live curves, pairs, comparisons and controls in a notebook.
@@ -589,8 +628,9 @@ class Session(Run):
             assembly.loop.check_whole()
             before = assembly.loop.setup
             setup = edited_setup(assembly.loop, before, options)
-            if options.keys() & {"eval_steps", "judge"}:
-                self._held_out.check(setup.config.eval_steps, setup.judge)
+            check_reference(assembly.loop, setup.config)
+            if options.keys() & {"eval_steps", "judge", "loss_type"}:
+                self._held_out.check(setup.config, setup.judge)
             if setup.sampler is not before.sampler:
                 before.sampler.close()
             assembly.recorder.edit(setup)
@@ -769,8 +809,8 @@ class Session(Run):
 
         Args:
             without: Pairs to leave out: rows of `Blame.top`, `Trace.pairs` or `completions`, or any frame with a
-                column `step` or `row`.
-            swap: Pairs in which chosen and rejected change places, named in the same way.
+                column `step` or `row`. Under a loss on groups, a row stands for its whole group.
+            swap: Pairs in which chosen and rejected change places, or KTO's examples whose label is turned.
 
         Example:
             session.run(2)

@@ -28,6 +28,7 @@ from ..records._scores import Step
 from ._assembly import Assembly
 from ._control import Control
 from ._waiting import GivenUp, JudgeThread
+from ..training._asked import Asked
 from ..training._held_out import together
 from ..training._interrupts import HeldInterrupt
 
@@ -37,6 +38,8 @@ def _is_due(step: int, interval: int | None) -> bool:
 
 
 def _lacks_evaluation(history: History, config: Config) -> bool:
+    if history.step == 0:
+        return config.eval_on_start and not any(map(is_evaluated, history.log.rows))
     if not _is_due(history.step, config.eval_steps) or is_evaluated(history.log.rows[-1]):
         return False
     entries = history.journal.entries
@@ -69,9 +72,9 @@ class Stepper:
         elif store.identity.resumable and self._lacks_checkpoint():
             self.save()
 
-    def next_pairs(self) -> Batch:
+    def next_batch(self) -> Batch:
         with consulting(self._consult):
-            return self.assembly.next_pairs()
+            return self.assembly.next_batch()
 
     def advance(self, batch: Batch) -> Step:
         """The order of things. The checkpoint comes last, so that it holds all that the step did."""
@@ -116,7 +119,7 @@ class Stepper:
         rows = sum(map(len, assembly.parts.held_out.prompts.values()))
         assembly.callbacks.tell("on_progress", self.run, "evaluate", 0, rows)
         with consulting(self._consult):
-            by_set = assembly.evaluator.evaluate(assembly.parts.held_out, None, None, {})
+            by_set = assembly.evaluator.evaluate(assembly.parts.held_out, None, Asked())
             assembly.callbacks.tell("on_progress", self.run, "evaluate", rows, rows)
             metrics = together(by_set).metrics
             before = assembly.before_evaluation = assembly.evaluation_state()

@@ -44,7 +44,7 @@ def summary(loop: Loop | None, status: str, error: BaseException | None) -> Summ
     config = loop.config
     policy = loop.models.policy
     size = sum(getattr(weight, "ds_numel", weight.numel()) for weight in trained(policy).values())
-    noun = "pair" if loop.judge is None else "prompt"
+    noun = loop.loader.feed.kind.removesuffix("s")
     length = loop.loader.feed.length
     facts: dict[str, object] = {
         "model": f"{loop.models.origin.base.name or type(policy).__name__}, {size:,} weights train",

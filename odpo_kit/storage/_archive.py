@@ -21,6 +21,7 @@ import numpy as np
 from ..hooks._callback_list import States
 from ..hooks._state import read_tree, write_tree
 from ..models._changes import Stamp
+from ..models._provenance import Weights
 from ..models._saving import staging
 from ..records._groups import Position
 from ._layout import link_or_copy
@@ -158,6 +159,11 @@ class Archive:
             for file in self._spilled.pop(old).files():
                 size -= file.stat().st_size
                 file.unlink()
+
+    def first_weights(self, entry_ids: Iterable[str]) -> Weights:
+        """The weights of the spilled state with which those entries begin; none if there is no such state."""
+        firsts = (self._spilled[entry_id] for entry_id in entry_ids if entry_id in self._firsts)
+        return next((spilled.read().training.weights for spilled in firsts if spilled.exists()), {})
 
     def spilled_files(self, entry_ids: Iterable[str]) -> dict[str, list[Path]]:
         """The files of the spilled states among those entries."""

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .._objectives import Paper, objective_of
 from ..history._log import Log
 from ..judging._rewards import Rewards, name_of
+from ..objectives._table import objective_of
 from ..records._text import counted
+from ._papers import PAPERS
 from ..training._loop import Loop
 
 # %% ../../nbs/storage/card.ipynb #770fe808
@@ -38,7 +39,6 @@ def _public_name(name: str | None) -> str:
     return str(name) if _is_hub_id(name) else Path(name or "").name
 
 # %% ../../nbs/storage/card.ipynb #fa385172
-_ONLINE = Paper("2402.04792", "Guo", 2024, "Direct Language Model Alignment from Online AI Feedback")
 _FIGURES = (
     "loss",
     "objective/scores",
@@ -50,12 +50,18 @@ _FIGURES = (
 _NOT_SHOWN = ("output_dir", "report_to", "device", "save_steps", "save_total_limit")
 
 
+def _is_online_dpo(loop: Loop) -> bool:
+    return loop.judge is not None and objective_of(loop.config).on_pairs
+
+
+def _methods(loop: Loop) -> list[str]:
+    methods = ["Online DPO"] if _is_online_dpo(loop) else []
+    return methods if callable(loop.config.loss_type) else [*methods, objective_of(loop.config).name]
+
+
 def _header(loop: Loop, adapter: bool) -> str:
-    methods = [] if loop.judge is None else ["Online DPO"]
-    if not callable(loop.config.loss_type):
-        methods.append(objective_of(loop.config).name)
     header: dict[str, object] = {"library_name": "peft" if adapter else "transformers"}
-    header["tags"] = ["odpo-kit", *(method.lower().replace(" ", "-") for method in methods)]
+    header["tags"] = ["odpo-kit", *(method.lower().replace(" ", "-") for method in _methods(loop))]
     if _is_hub_id(loop.models.origin.base.name):
         header["base_model"] = loop.models.origin.base.name
     if _is_hub_id(loop.loader.feed.path):
@@ -67,10 +73,11 @@ def _about(loop: Loop) -> str:
     feed = loop.loader.feed
     unnamed_data = f"{counted(feed.length, 'row')} from memory" if feed.length else "a stream"
     loss = "a custom loss" if callable(loop.config.loss_type) else f"the {objective_of(loop.config).name} loss"
+    source = f"stored {feed.kind}" if loop.judge is None else "its own samples"
     about: dict[str, object] = {
         "base model": _public_name(loop.models.origin.base.name) or "made in memory",
         "dataset": _public_name(feed.path) or unnamed_data,
-        "method": f"stored pairs with {loss}" if loop.judge is None else f"Online DPO with {loss}",
+        "method": f"{'Online DPO' if _is_online_dpo(loop) else source} with {loss}",
     }
     if loop.judge is not None:
         about["judge"] = repr(loop.judge) if type(loop.judge) is Rewards else name_of(loop.judge)
@@ -99,18 +106,15 @@ def _edits(log: Log) -> str:
 
 
 def _citations(loop: Loop) -> str:
-    entries = []
-    for paper in filter(None, [None if loop.judge is None else _ONLINE, objective_of(loop.config).paper]):
-        fields = {"title": paper.title, "author": f"{paper.author} and others", "year": paper.year}
-        fields |= {"eprint": paper.arxiv, "archivePrefix": "arXiv"}
-        lines = [f"  {name} = {{{value}}}," for name, value in fields.items()]
-        entries += [f"@misc{{{paper.author.lower()}{paper.year},", *lines, "}"]
+    entries = [PAPERS[method].bibtex() for method in _methods(loop) if method in PAPERS]
     return "\n".join(["## Citation\n", "```bibtex", *entries, "```"]) if entries else ""
 
 
 def model_card(loop: Loop, log: Log, urls: Mapping[str, str], *, adapter: bool, live: bool = True) -> str:
     """The card of the loop's own weights, or without `live` of an average or a merge."""
-    options = {name: value for name, value in vars(loop.config).items() if name not in _NOT_SHOWN and value is not None}
+    options = {
+        name: value for name, value in vars(loop.config).items() if name not in _NOT_SHOWN and value not in (None, ())
+    }
     caveat = "" if live else " These are averaged or merged weights, so the run's figures do not describe them."
     sections = [
         _header(loop, adapter),

@@ -109,7 +109,8 @@ def _models(stored: Stored, given: Mapping[str, Any]) -> dict[str, Any]:
 def _wanted(stored: Stored, given: Mapping[str, Any]) -> dict[str, str]:
     model = stored.record["model"]
     wanted = {name: entry["was"] for name, entry in stored.record["arguments"].items() if entry["recipe"] is None}
-    if not given.get("eval_steps", stored.options["eval_steps"]) and not given.get("callbacks"):
+    is_scheduled = any(given.get(name, stored.options.get(name)) for name in ("eval_steps", "eval_on_start"))
+    if not is_scheduled and not given.get("callbacks"):
         wanted.pop("eval_dataset", None)
     if not model["standard"] or (model["adapter"] != "none" and not model["base"]["name"]):
         wanted["model"] = "the model that the run began with"

@@ -12,22 +12,26 @@ from typing import Any
 
 from torch import Tensor
 
-from ..config import _EVALUATION, Config, _changed
+from ..config import _EVALUATION, _SAMPLING, Config, _changed
 from ..data._feed import typed_rows
-from ..errors import DataError, StateError
+from ..errors import DataError, ModelError, StateError
 from ..evaluation._sides import Sides
-from ..history._metrics import count_metrics, loss_metrics
+from ..history._metrics import count_metrics
 from ..judging._asking import check_columns
 from ..judging._interface import Judge, check_judge, needs_person
+from ..models._compute import device_of
 from ..models._copies import WeightsVersion, merged_copy, trained, with_weights
-from ..models._loading import Model
+from ..models._loading import Model, Source
 from ..models._pair import Models
+from ..models._reference import load_reference
 from ..models._shards import gathered_in, whole
 from ..records._groups import Batch, Prompt
 from ..records._results import Comparison, Evaluation
 from ..records._scores import Scores
 from ..sampling._generator import CompletionGenerator, evaluation_seed_keys
-from ._held_out import HeldOut, Rows, held_out_sets
+from ._asked import Asked
+from ._held_out import HeldOut, Rows, held_out_sets, prompt_kinds, stored_kind
+from ._held_out_losses import held_out_losses
 from ._loop import Loop
 
 # %% ../../nbs/training/evaluator.ipynb #b87f7dd0
@@ -46,7 +50,9 @@ class Evaluator:
         self._kept: dict[str, Batch] = {}
 
     def _prepared(self, rows: Rows, options: Options) -> tuple[list[Prompt], Config]:
-        config = replace(_changed(self._loop.config, options, _EVALUATION), num_generations=1)
+        own = self._loop.config
+        seed = own.seed if own.eval_seed is None else own.eval_seed
+        config = _changed(own, {"seed": seed, "num_generations": 1, **options}, _SAMPLING)
         return self._loop.loader.prompts(rows, evaluation_seed_keys(len(rows)), config), config
 
     def _policy(self, weights: Weights | None) -> Model:
@@ -60,7 +66,7 @@ class Evaluator:
         if reference is not None and self._version != WeightsVersion(reference):
             self._version = WeightsVersion(reference)
             self._kept = {}
-        key = repr([[prompt.ids for prompt in prompts], [getattr(config, name) for name in _EVALUATION]])
+        key = repr([[prompt.ids for prompt in prompts], [getattr(config, name) for name in _SAMPLING]])
         samples = self._kept.pop(key, None) or self._generator.samples(baseline, prompts, config)
         self._kept[key] = samples
         if len(self._kept) > _KEPT_CALLS:
@@ -70,15 +76,22 @@ class Evaluator:
             samples, groups=[replace(group, prompt=prompt) for group, prompt in both]
         )  # with today's columns
 
-    def _sides(self, prompts: Sequence[Prompt], config: Config, weights: Weights | None) -> Sides:
+    def _sides(
+        self, prompts: Sequence[Prompt], config: Config, weights: Weights | None, against: Model | None = None
+    ) -> Sides:
         policy = self._policy(weights)
-        baseline = gathered_in(self._loop.models.baseline(), self._generator.compute.dtype)
-        theirs = self._reference_samples(baseline, prompts, config)
+        if against is None:
+            baseline = gathered_in(self._loop.models.baseline(), self._generator.compute.dtype)
+            theirs = self._reference_samples(baseline, prompts, config)
+        else:
+            baseline = against
+            theirs = self._generator.samples(against, prompts, config)
         ours = self._generator.samples(policy, prompts, config)
         return Sides(self._generator, policy, baseline, ours, theirs, self._loop.trainer_state)
 
     def complete(self, given: object, reference: bool, options: Options) -> Batch:
         """One completion of each prompt, by the policy or by the reference."""
+        _changed(self._loop.config, options, _EVALUATION)
         prompts, config = self._prepared(typed_rows(given), options)
         if reference:
             return self._reference_samples(self._loop.models.baseline(), prompts, config)
@@ -86,45 +99,59 @@ class Evaluator:
 
     def compare(self, given: object, weights: Weights | None, options: Options) -> Comparison:
         """Both models' completions, to read."""
+        _changed(self._loop.config, options, _EVALUATION)
         prompts, config = self._prepared(typed_rows(given), options)
         columns = {name for _, row in self._loop.loader.feed.probed for name in row}
         return self._sides(prompts, config, weights).comparison(self._loop.judge, columns)
 
-    def _duels(self, rows: Rows, judge: Judge, weights: Weights | None, options: Options) -> Evaluation:
+    def _duels(self, rows: Rows, judge: Judge, asked: Asked, against: Model | None) -> Evaluation:
         if any("prompt" not in row for _, row in rows):
             raise DataError("A judge evaluates completions of prompts, and these rows hold only ids. Give their text.")
-        prompts, config = self._prepared(rows, options)
+        prompts, config = self._prepared(rows, asked.sampling())
         check_columns(judge, prompts)
-        return self._sides(prompts, config, weights).evaluation(judge)
+        passing = asked.passing(judge, config.num_generations)
+        return self._sides(prompts, config, asked.weights, against).evaluation(judge, passing)
 
     def _losses(self, rows: Rows, weights: Weights | None) -> Evaluation:
-        batch = self._loop.loader.pairs(rows, self._loop.config)
+        batch = self._loop.loader.stored(rows, stored_kind(rows), self._loop.config)
         plan = self._loop.plan(batch)
         scores = self._loop.score(plan, None if weights is None else self._policy(weights), cached=False)
-        metrics = loss_metrics(scores, plan) | count_metrics(batch)
-        notes = [] if scores else ["No figures: every pair was skipped."]
+        metrics = held_out_losses(scores, plan, self._loop.config) | count_metrics(batch, plan)
+        notes = [] if scores else ["No figures: every row was skipped."]
         return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, Scores(scores).to_frame(), notes)
 
-    def evaluate(
-        self, dataset: object, judge: Judge | None, weights: Weights | None, options: Options
-    ) -> dict[str, Evaluation]:
+    def _sets(self, dataset: object, stored: bool) -> dict[str, Rows]:
+        if isinstance(dataset, HeldOut):
+            return dataset.sets(stored=stored)
+        return held_out_sets(dataset, ["pairs", "examples"] if stored else prompt_kinds(self._loop.judge is not None))
+
+    def _other_model(self, source: Source) -> Model:
+        policy = self._loop.models.policy
+        try:
+            return load_reference(source, policy, self._loop.loader.encoder.tokenizer).to(device_of(policy))
+        except ModelError as error:
+            cause = str(error).replace("ref_model", "against")
+            raise ModelError(f"{cause} evaluation.win_rate compares the texts of any two models.") from error
+
+    def evaluate(self, dataset: object, judge: Judge | None, asked: Asked) -> dict[str, Evaluation]:
         """An evaluation for each held-out set: by a judge's verdicts, or with no judge by the loss."""
         judge = self._loop.judge if judge is None else judge
         self._loop.check_whole()
-        _changed(self._loop.config, options, _EVALUATION)
-        if isinstance(dataset, HeldOut):
-            sets = dataset.sets(pairs=judge is None)
-        else:
-            sets = held_out_sets(dataset, pairs=judge is None, online=self._loop.judge is not None)
+        _changed(self._loop.config, asked.options, _SAMPLING)
+        sets = self._sets(dataset, stored=judge is None)
         if judge is None:
-            return {name: self._losses(rows, weights) for name, rows in sets.items()}
+            asked.check_needs_no_judge()
+            return {name: self._losses(rows, asked.weights) for name, rows in sets.items()}
         check_judge(judge)
         if needs_person(judge):
             raise StateError("evaluate() would block while you judge. Pass another judge, or read compare() yourself.")
-        by_set = {name: self._duels(rows, judge, weights, options) for name, rows in sets.items()}
+        against = None if asked.against is None else self._other_model(asked.against)
+        by_set = {name: self._duels(rows, judge, asked, against) for name, rows in sets.items()}
         reference = self._loop.models.reference
-        if reference is not None and reference.has_moved:
-            for evaluation in by_set.values():
+        for evaluation in by_set.values():
+            if against is not None:
+                evaluation.notes.append("The model in against= stands for the reference, in the KL too.")
+            elif reference is not None and reference.has_moved:
                 evaluation.notes.append(
                     "The reference has been synced, so these figures are not against the starting model."
                 )

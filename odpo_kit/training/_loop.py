@@ -12,10 +12,11 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
-from .._objectives import objective_of
 from ..config import Config, _beta_at, _learning_rate_at
 from ..data._feed import typed_rows
+from ..data._lengths import Limits
 from ..errors import ConfigError, StateError, _warn
 from ..hooks._state import cloned
 from ..judging._interface import Judge, place_judge
@@ -27,12 +28,15 @@ from ..models._copies import trained, unwrapped
 from ..models._loading import Model
 from ..models._pair import Models
 from ..models._processes import Processes
-from ..models._provenance import own_weights
+from ..models._provenance import Weights, own_weights
 from ..models._shards import collected
+from ..objectives._passes import trained_groups
+from ..objectives._table import objective_of
 from ..records._groups import Batch, Group, Position
 from ..records._scores import ScoredGroup
 from ..records._updates import Rounding, Update, UpdatePlan
 from ..sampling._generator import CompletionGenerator, given_seed_keys
+from ._baseline import kl_baseline
 from ._cache import ReferenceCache
 from ._learner import Learner
 from ._loader import Loader, order_seed
@@ -135,24 +139,23 @@ class Loop:
         return replace(samples, span=span, counts={"dropped": dropped} if config.overlong == "drop" else {})
 
     def rank(self, samples: Batch) -> Batch:
-        """The pairs that the judge finds among `samples`."""
+        """The pairs that the judge finds among `samples`, or the whole groups with their advantages."""
         if self.judge is None:
-            raise StateError("This session has no judge: it trains on stored pairs. Use next_pairs() or make_pairs().")
+            raise StateError("This session has no judge: it trains on stored rows. Use next_batch() or make_pairs().")
         return rank(self.judge, samples, self.config, self.processes, self.trainer_state)
 
-    def stored_pairs(self) -> Batch:
-        """The dataset's next pairs."""
-        return self._loader.pairs_at(self._position, self.config)
+    def stored_batch(self) -> Batch:
+        """The dataset's next pairs or examples."""
+        return self._loader.stored_at(self._position, self.config)
 
     def plan(self, batch: Batch) -> UpdatePlan:
         """The update that `batch` would give now. Only the dataset's next batch moves the run along in it."""
         span = batch.span if batch.span and self._loader.is_next(batch.span, self._position) else None
         epoch = self._loader.feed.epoch(span.start if span else self._position)
-        objective = objective_of(self.config)
-        groups = [objective.select(group) for group in batch.groups]
+        groups = trained_groups(batch, self.config)
         return UpdatePlan(
             groups=groups,
-            divisor=objective.divisor(groups),
+            divisor=objective_of(self.config).divisor(groups),
             beta=_beta_at(self.config, epoch),
             learning_rate=_learning_rate_at(self.config, self._step),
             epoch=epoch,
@@ -161,16 +164,30 @@ class Loop:
 
     def score(self, plan: UpdatePlan, policy: Model | None = None, *, cached: bool = True) -> list[ScoredGroup]:
         """Log-probs and losses, with no gradient. `policy` stands in for the loop's own."""
-        groups = self._from_cache(plan.groups) if cached else plan.groups
+        plan = self._with_baseline(plan, policy)
+        return self._scores(plan, policy, self._from_cache(plan.groups) if cached else plan.groups)
+
+    def _scores(self, plan: UpdatePlan, policy: Model | None, groups: Sequence[Group]) -> list[ScoredGroup]:
         scores, _ = self._micro_batcher.scores(self.scorer(plan, policy), groups, self._learner, learn=False)
         return scores
 
+    def _with_baseline(self, plan: UpdatePlan, policy: Model | None = None) -> UpdatePlan:
+        if not objective_of(self.config).needs_baseline or plan.kl_baseline is not None or not plan.groups:
+            return plan
+        max_length = Limits(self.config, self._loader.encoder.context, stored=True).total
+        return replace(plan, kl_baseline=kl_baseline(plan.groups, max_length, partial(self._scores, plan, policy)))
+
     def scorer(self, plan: UpdatePlan, policy: Model | None = None) -> Scorer:
         """What turns groups into the loss of `plan`, under the present options."""
-        models = self._models
-        encoder = self._loader.encoder
         return Scorer(
-            policy or models.policy, models.ref_model, encoder, models.compute, self.config, plan.beta, plan.divisor
+            policy=policy or self._models.policy,
+            reference=self._models.ref_model,
+            encoder=self._loader.encoder,
+            compute=self._models.compute,
+            config=self.config,
+            beta=plan.beta,
+            divisor=plan.divisor,
+            kl_baseline=plan.kl_baseline or 0.0,
         )
 
     def _from_cache(self, groups: Sequence[Group]) -> Sequence[Group]:
@@ -186,6 +203,7 @@ class Loop:
         self._check_ready()
         began = time.perf_counter()
         scale = self._learner.scale
+        plan = self._with_baseline(plan)
         try:
             scores, passes, norm = self._gradient(plan)
             rounding = Rounding(passes, scale.value, scale.good_steps)
@@ -249,6 +267,10 @@ class Loop:
             self._loader = self._loader.reseeded(setup.config)
         self._setup = setup
 
+    def find_start_in(self, kept_start: Callable[[], Weights]) -> None:
+        """Say where the starting weights are kept, for a run that has no copy of them in memory."""
+        self._models = replace(self._models, kept_start=kept_start)
+
     def state(self, keep: bool = True) -> TrainingState:
         """The state, with the live tensors. Without `keep`, only help other processes to gather it."""
         reference = self._models.reference
@@ -287,9 +309,11 @@ class Loop:
             self._partial_update = True
             raise
 
-    def fork(self) -> "Loop":
+    def fork(self, needs_reference: bool = False) -> "Loop":
         """A loop with its own copy of what changes. It shares frozen weights, the judge and the dataset."""
         models = self._models.fork()
+        if needs_reference and models.reference is None:
+            models = models.with_reference()
         learner = Learner(models.policy, self._learner.make, self.config, models.compute.dtype, self.processes)
         other = Loop(self._setup, self._loader.reseeded(self.config), models, learner)
         other._micro_batcher.halvings = self._micro_batcher.halvings

@@ -6,46 +6,23 @@
 __all__ = ['GroupResult', 'Scorer']
 
 # %% ../../nbs/training/scoring.ipynb #34a7ce24
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from .._objectives import Logps, group_losses, objective_of
 from ..config import Config
 from ..data._encoding import TextEncoder, pieces
 from ..models._compute import Compute, device_of
 from ..models._loading import Model
 from ..models._logps import batch_logps, check_ids
-from ..records._groups import Completion, Group, flattened
+from ..objectives._passes import Losses, group_losses
+from ..objectives._table import objective_of
+from ..records._groups import Group, flattened
 from ..records._scores import ScoredGroup, Tokens
 from ._cache import with_ref_logps
-
-# %% ../../nbs/training/scoring.ipynb #8ad61506
-def _padded(rows: Sequence[Tensor], device: torch.device) -> Tensor:
-    return pad_sequence([row.to(device) for row in rows], batch_first=True)
-
-
-def _by_role(completions: Sequence[Completion], rows: Sequence[Tensor], roles: int) -> list[Logps]:
-    """`completions` come group after group, `roles` to a group. `rows` are the policy's log-probs of them."""
-    device = rows[0].device
-    mask = _padded([torch.tensor(each.mask or [True] * len(each.ids)) for each in completions], device)
-    tokens = _padded(rows, device).masked_fill(~mask, 0)
-    ref_tokens = None
-    if completions[0].ref_logps is not None:
-        ref_rows = [torch.tensor(each.ref_logps, dtype=torch.float32) for each in completions]
-        ref_tokens = _padded(ref_rows, device).masked_fill(~mask, 0)
-    marks = [math.nan if each.score is None else each.score for each in completions]
-    scores = torch.tensor(marks, dtype=torch.float32, device=device)
-    by_role = []
-    for role in range(roles):
-        own = slice(role, None, roles)
-        by_role.append(Logps(tokens[own], None if ref_tokens is None else ref_tokens[own], mask[own], scores[own]))
-    return by_role
 
 # %% ../../nbs/training/scoring.ipynb #d0244924
 class GroupResult(NamedTuple):
@@ -72,6 +49,7 @@ class Scorer:
     config: Config
     beta: float
     divisor: int  # of the whole step's summed loss
+    kl_baseline: float = 0.0
 
     def check(self, groups: Sequence[Group]) -> None:
         """Refuse ids that a model cannot read."""
@@ -92,10 +70,8 @@ class Scorer:
                 groups[index] = with_ref_logps(groups[index], [next(rows).tolist() for _ in groups[index].completions])
         return groups
 
-    def _losses(self, groups: Sequence[Group], rows: Sequence[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        completions = [completion for _, completion in flattened(groups)]
-        by_role = _by_role(completions, rows, roles=len(groups[0].completions))
-        return group_losses(by_role, self.beta, self.config)
+    def _losses(self, groups: Sequence[Group], rows: Sequence[Tensor]) -> Losses:
+        return group_losses(groups, rows, self.beta, self.config, self.kl_baseline)
 
     @torch.enable_grad()
     def token_factors(self, scores: Sequence[ScoredGroup]) -> list[list[float]]:
@@ -114,11 +90,10 @@ class Scorer:
         losses, metrics = self._losses(groups, rows)
         logps = (row.tolist() for row in rows)
         results = []
-        for index, (group, loss) in enumerate(zip(groups, losses.tolist(), strict=True)):
+        for group, loss, own_metrics in zip(groups, losses.tolist(), metrics, strict=True):
             tokens = [
                 Tokens(each.ids, pieces(self.encoder, group.prompt, each.ids), next(logps), each.ref_logps, each.mask)
                 for each in group.completions
             ]
-            own_metrics = {name: float(values[index].detach()) for name, values in metrics.items()}
             results.append(GroupResult(tokens, loss, own_metrics))
         return losses.sum() * (1 / self.divisor), results

@@ -13,7 +13,7 @@ from typing import Protocol, Self, cast
 
 import pandas as pd
 
-from ..debugging._blame import Blame, shaded
+from ..debugging._blame import Blame, shaded, shown_member
 from ..debugging._trace import Trace, find_trace
 from ..errors import OdpoError, StateError
 from ..records._text import Html
@@ -80,6 +80,10 @@ def _shading(blame: Blame) -> dict[Side, Html]:
     scale = tokens["share"].abs().max()
     shading = {}
     for side, rows in tokens.groupby(["step", "pair", "role"]):
+        if "member" in rows:
+            rows = rows[rows["member"] == shown_member(blame, *cast(Side, side))]
+        if rows.empty:
+            continue
         follows_gap = rows["position"].diff() > 1  # what is read and not trained on has no share
         pieces = rows["token"].mask(follows_gap, " […] " + rows["token"])
         shading[cast(Side, side)] = shaded(pieces.tolist(), rows["share"].tolist(), scale)

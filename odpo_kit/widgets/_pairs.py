@@ -66,15 +66,16 @@ def margins(frame: pd.DataFrame) -> "pd.Series[float]":
     else:
         tokens = rows.reindex(columns=["token_logps", "token_ref_logps", "token_mask"])
         values = pd.Series([_log_ratio(*entry) for entry in tokens.to_numpy()], rows.index, dtype=float)
-    chosen = values[rows["role"] == "chosen"].groupby(level=_KEY).first()
-    rejected = values[rows["role"] == "rejected"].groupby(level=_KEY).first()
+    chosen = values[rows["role"] == "chosen"].groupby(level=_KEY).max()
+    rejected = values[rows["role"] == "rejected"].groupby(level=_KEY).min()
     return (chosen - rejected).reindex(rows.index.unique())
 
 # %% ../../nbs/widgets/pairs.ipynb #31c9a77e
 Entry = Mapping[Hashable, Any]
 _TOKEN_COLUMNS = ["token_texts", "token_logps", "token_ref_logps", "token_mask"]
 _NOT_REWARDS = {*_KEY, *_TOKEN_COLUMNS, "row", "prompt", "completion", "score", "role", "finished"}
-_ROLE_ORDER = {"chosen": 0, "rejected": 1}
+_ROLE_ORDER = {"chosen": 0, "neutral": 1, "rejected": 2}
+_WHY_NO_MARGIN = {"unused": "no pair", "neutral": "tied"}
 
 
 def _completion_text(entry: Entry) -> str:
@@ -95,15 +96,18 @@ def _completion_card(entry: Entry) -> Html:
 
 
 def _prompt_group(entries: Sequence[Entry], margin: float, margin_name: str, with_step: bool) -> Html:
-    ordered = sorted(entries, key=lambda entry: _ROLE_ORDER.get(entry["role"], 2))
+    best_first = sorted(
+        entries, key=lambda entry: -entry.get("advantage", 0) if pd.notna(entry.get("advantage")) else 0
+    )
+    ordered = sorted(best_first, key=lambda entry: _ROLE_ORDER.get(entry["role"], 3))
     first = ordered[0]
     notes = []
     if with_step:
         notes.append(f"step {first['step']}")
     if not pd.isna(first.get("row")):
         notes.append(f"row {int(first['row'])}")
-    if first["role"] != "chosen":
-        notes.append("no pair")
+    if first["role"] in _WHY_NO_MARGIN:
+        notes.append(_WHY_NO_MARGIN[first["role"]])
     elif number(margin):
         notes.append(f"{margin_name} {number(margin)}")
     return card_group(first["prompt"], map(_completion_card, ordered), " · ".join(notes))

@@ -154,9 +154,9 @@ def test_a_stored_run_still_knows_rows_that_are_now_read_in_another_way(name, hu
     for source, fingerprint in zip(
         [rows, tmp_path / "a.jsonl", "me/rows"], [*fingerprints, fingerprints[1]], strict=True
     ):
-        feed = _feed.Feed(source, pairs=pairs)
+        feed = _feed.Feed(source, "pairs" if pairs else "prompts")
         assert feed.is_known_by(fingerprint, _feed.Position(), None)
-        assert not _feed.Feed(rows[:1], pairs=pairs).is_known_by(fingerprint, _feed.Position(), None)
+        assert not _feed.Feed(rows[:1], feed.kind).is_known_by(fingerprint, _feed.Position(), None)
 
 
 def test_a_chat_with_an_empty_question_is_a_pair_without_a_prompt():

@@ -1,6 +1,7 @@
 """The examples of the architecture page, run as they stand; and its order of imports."""
 
 import ast
+import math
 import re
 from importlib.util import resolve_name
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import odpo_kit
-from odpo_kit import Session, _objectives
+from odpo_kit import Session
+from odpo_kit.objectives import _pair_losses, _table
 from tests import tiny
 from tests.docs.test_reference import page
 
@@ -18,43 +20,17 @@ def example(heading):
     return re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
 
 
-@pytest.fixture
-def row(monkeypatch):
-    return lambda name, objective: monkeypatch.setitem(_objectives.OBJECTIVES, name, objective)
-
-
-def test_a_function_and_a_row_are_all_that_a_loss_needs(row, tmp_path):
-    names = dict(vars(_objectives))
+def test_a_function_and_a_row_are_all_that_a_loss_needs(monkeypatch, tmp_path):
+    names = vars(_pair_losses) | vars(_table) | {"OBJECTIVES": {}}
     exec(example("A loss"), names)
-    row("apo_zero", names["OBJECTIVES"]["apo_zero"])
-    session = tiny.session(loss_type="apo_zero")
-    assert session.step().metrics["loss"] == pytest.approx(1)
+    monkeypatch.setitem(_table.OBJECTIVES, "bco_pair", names["OBJECTIVES"]["bco_pair"])
+    session = tiny.session(loss_type="bco_pair")
+    assert session.step().metrics["loss"] == pytest.approx(2 * math.log(2))
     weights = tiny.weights(session.model)
     session.step()
     loaded = Session.load(session.save(tmp_path), dataset=tiny.PROMPTS, judge=tiny.letters)
     assert tiny.same_weights(tiny.weights(loaded.fork(step=1).model), weights)
-    assert "the APO-zero loss" in (tmp_path / "README.md").read_text()
-
-
-def test_a_row_may_train_on_one_role_and_divide_by_tokens(row):
-    def tokens(groups):
-        return sum(group.completions[0].length for group in groups)
-
-    def likelihood(chosen, beta, config):
-        return -chosen.logp
-
-    row("sft", _objectives.Objective("SFT", likelihood, roles=("chosen",), needs_reference=False, divisor=tokens))
-    session = tiny.session(loss_type="sft", micro_batch_size=1)
-    pairs = session.next_pairs()
-    policy = tiny.model()
-    logps = [tiny.plain_logps(policy, pair.prompt_ids, pair.chosen_ids) for pair in pairs.to_frame().itertuples()]
-    loss = -sum(each.sum() for each in logps) / sum(map(len, logps))
-    loss.backward()
-    metrics = session.update(pairs).metrics
-    norm = sum(weight.grad.square().sum() for weight in policy.parameters()).sqrt()
-    assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
-    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert session.ref_model is None and "logps/rejected" not in metrics
+    assert "the BCO loss" in (tmp_path / "README.md").read_text()
 
 
 def test_the_judges_prefer_the_shorter():

@@ -14,7 +14,8 @@ from odpo_kit.errors import StateError
 from odpo_kit.models._compute import Compute
 from odpo_kit.models._processes import Processes
 from odpo_kit.sampling import VLLMSampler, VLLMServerSampler
-from odpo_kit.sampling._drawing import Request, SamplingParams
+from odpo_kit.sampling._drawing import Request
+from odpo_kit.sampling._params import SamplingParams
 from odpo_kit.sampling._vllm_client import Client
 from tests import tiny
 
