@@ -51,9 +51,10 @@ def why_no_control(longer_by: ArrayLike) -> str | None:
     needed = max(_LEAST_EACH_SIDE, math.ceil(_LEAST_SHARE * np.count_nonzero(gaps)))
     if min(longer, shorter) >= needed:
         return None
+    outside = " Equal length lies outside the bulk of the data." if needed > _LEAST_EACH_SIDE else ""
     return (
-        f"No length-controlled rate: the policy is longer on {longer} prompts and shorter on {shorter}, "
-        f"and the fit needs {needed} of each. Equal length lies outside the bulk of the data."
+        f"No length-controlled rate: the policy's answer is the longer in {longer} duels and the shorter in {shorter}, "
+        f"and the fit needs {needed} of each.{outside}"
     )
 
 

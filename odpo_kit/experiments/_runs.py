@@ -67,14 +67,14 @@ def _steps_note(runs: Sequence[RunRecord], metrics: Sequence[str], step: int | N
 class Runs(Mapping[str, RunRecord]):
     """The finished runs of a study, by name. Each has a `history` and a `config`. Every plot takes it.
 
+    Args:
+        records: Each run's record, by name. `sweep` and `load_runs` give them.
+
     Attributes:
         failed: The error of each run that failed, by its name.
 
     Example:
-        def make(**options):
-            return Session(model, prompts, reward, tokenizer=tokenizer, max_new_tokens=4, **options)
-
-        runs = sweep(make, "runs", steps=1, seed=[0])
+        # needs a sweep
         runs["seed=0"].history
     """
 

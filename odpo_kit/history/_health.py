@@ -94,7 +94,7 @@ def _identical(log: Log) -> str | None:
         return None
     return (
         f"On {shares.mean():.0%} of prompts the samples are identical, which gives no pair. "
-        "Raise temperature or beta, or rewind to before the model collapsed."
+        "If they are right, the task is learnt. If not, raise temperature or beta, or rewind to before the collapse."
     )
 
 

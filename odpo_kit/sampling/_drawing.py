@@ -51,12 +51,19 @@ def _waiting_times(seeds: Tensor, position: int, tokens: Tensor) -> Tensor:
     return -torch.log1p(-uniform)
 
 # %% ../../nbs/sampling/drawing.ipynb #7da7b416
+_CACHED_LOGITS = 2**18  # a CPU is several times faster on a piece that stays in its cache
+
+
 def draw(logits: Tensor, seeds: Tensor, position: int, params: SamplingParams) -> Tensor:
     """One token for each row of `logits`, (rows, vocabulary)."""
     if params.temperature == 0:
         highest, tokens = logits.max(1)
         check_no_overflow(highest - highest)  # infinity less itself is NaN
         return tokens
+    rows = max(1, _CACHED_LOGITS // logits.shape[1])
+    if not params.top_k and logits.device.type == "cpu" and len(logits) > rows:
+        pieces = zip(logits.split(rows), seeds.split(rows), strict=True)
+        return torch.cat([draw(*piece, position, params) for piece in pieces])
     if params.top_k or params.top_p < 1:
         vocabulary = logits.shape[1]
         logits, tokens = logits.topk(min(params.top_k or vocabulary, vocabulary))

@@ -26,6 +26,7 @@ from torch import Tensor
 from ..config import _ALL_OPTIONS, _EVALUATION, _FLAG, _LIVE, _SAMPLING, Config, _changed, _takes_options
 from ..data._feed import all_rows
 from ..data._rows import Row
+from ..debugging._audit import audit_pairs
 from ..debugging._blame import Blame
 from ..debugging._habits import find_habits
 from ..debugging._past_samples import past_samples
@@ -718,6 +719,25 @@ class Session(Run):
         entries = list(self._history.journal.entries)
         find_trace(Writing.of(LogSnapshot()), [], pattern)  # refuses a bad pattern before any sampling
         return find_trace(self._writing("trace()"), entries, pattern)
+
+    def audit(self, pairs: object = None) -> pd.DataFrame:
+        """Find the stored pairs to read first: likely wrong labels, duplicates, contradictions and held-out prompts.
+
+        It works before any training, and knows more after some.
+
+        Args:
+            pairs: `Pairs`, or anything that `load_pairs` takes or returns. By default the session's dataset.
+
+        Returns:
+            A row per pair, the most doubtful first: `doubt`, `reason`, the texts, the margins behind the doubt,
+            `longer_by`, `row` and the dataset's other columns. A note above it has the counts and the length bias.
+
+        Example:
+            session.audit(session.next_pairs())
+        """
+        with self._turn():
+            self._loop.check_whole()
+            return audit_pairs(self._loop, pairs, self._held_out_prompts())
 
     def shifts(self, prompt: object, text: str = "") -> pd.DataFrame:
         """Show where probability went: the tokens that gained and lost most against the reference.

@@ -1,6 +1,7 @@
-"""Whether real models learn, on held-out prompts: python -m tests.benchmarks.learning [chat] [offline] [t5]"""
+"""Whether real models learn: python -m tests.benchmarks.learning [chat] [copying] [offline] [t5]"""
 
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -67,6 +68,14 @@ def t5():
     )
 
 
-PARTS = {"chat": chat, "offline": offline, "t5": t5}
+def copying():
+    for loss in ("sigmoid", "grpo"):
+        began = time.perf_counter()
+        with recipes.copy_field(loss_type=loss) as session:
+            session.run(20)
+            print(loss, session.evaluate(pass_at=[1, 4]), f"{time.perf_counter() - began:.0f} s", flush=True)
+
+
+PARTS = {"chat": chat, "copying": copying, "offline": offline, "t5": t5}
 for part in sys.argv[1:] or PARTS:
     PARTS[part]()

@@ -26,7 +26,7 @@ def cells(path, kind):
 
 def test_the_copies_hold_the_code_of_all_the_tutorials(copies):
     sources = {path.name: cells(path, "code") for path in SOURCES.glob("*.ipynb")}
-    assert len(sources) == 9
+    assert len(sources) == 10
     assert {path.name: cells(path, "code") for path in copies.glob("*.ipynb")} == sources
 
 

@@ -80,11 +80,12 @@ def test_the_options_page_says_which_options_set_takes():
         assert [name for name, _, live in option_rows() if taken(name) != live] == []
 
 
-@pytest.mark.parametrize("loss_type", ["sigmoid", "orpo"])
+@pytest.mark.parametrize("loss_type", ["sigmoid", "orpo", "grpo", "kto"])
 def test_the_metrics_page_has_every_column_of_a_run(loss_type):
     with tiny.session(loss_type=loss_type, ref_model=tiny.model()) as session:
         names = {*session.step().metrics, *session.evaluate(["one", "two"]).metrics, *CHECKS}
-    assert names - code_in(page("metrics")) == set()
+    means = {re.sub("_(low|high)$", "", name) for name in names}
+    assert means - code_in(page("metrics")) == set()
 
 
 def test_the_checkpoints_page_has_every_file_and_key(tmp_path):

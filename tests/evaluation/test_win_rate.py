@@ -5,7 +5,7 @@ import torch
 from odpo_kit.averaging import EMA, sync_reference
 from odpo_kit.errors import DataError
 from odpo_kit.evaluation import win_rate
-from odpo_kit.evaluation._statistics import interval
+from odpo_kit.evaluation._intervals import rate_of
 from odpo_kit.sampling._generator import CompletionGenerator
 from tests import tiny
 from tests.judging.test_rewards import Fixed
@@ -33,8 +33,8 @@ def test_soft_scores_are_the_chance_that_the_reference_wins():
 )
 def test_the_interval_covers_the_truth_about_95_times_in_100(count, chances):
     random, truth = np.random.default_rng(0), chances[1] / 2 + chances[2]
-    intervals = [interval(random.choice([0, 0.5, 1], count, p=chances)) for _ in range(3000)]
-    assert 0.925 < np.mean([low <= truth <= high for low, high in intervals]) < 0.98
+    intervals = [rate_of(random.choice([0, 0.5, 1], count, p=chances)) for _ in range(3000)]
+    assert 0.925 < np.mean([low <= truth <= high for _, low, high in intervals]) < 0.98
 
 
 @pytest.mark.parametrize(("merit", "expected"), [(0, 0.5), (1, 0.73)])
@@ -54,7 +54,7 @@ def test_length_control_takes_out_a_noisy_judges_taste_for_length(merit, expecte
 
 def test_length_control_needs_ten_prompts_on_each_side():
     result = win_rate(Fixed([1] * 30), ["p"] * 30, ["ab"] * 30, ["abc"] * 21 + ["a"] * 9)
-    assert "eval_lc_win_rate" not in result.metrics and "shorter on 9" in result.notes[0]
+    assert "eval_lc_win_rate" not in result.metrics and "shorter in 9" in result.notes[0]
 
 
 def test_lists_of_different_lengths_are_refused():

@@ -3,10 +3,9 @@ import math
 import pytest
 import torch
 
-from odpo_kit import Config
-from odpo_kit._objectives import OBJECTIVES, Logps, group_losses
 from odpo_kit.errors import ConfigError
 from odpo_kit.losses import orpo_loss
+from odpo_kit.objectives._table import OBJECTIVES
 from tests import tiny
 
 ROWS = [
@@ -19,12 +18,18 @@ def log_sigmoid(x):
     return -math.log1p(math.exp(-x))
 
 
+def sigmoid(x):
+    return 1 / (1 + math.exp(-x))
+
+
 def formula(options, w, lo, ref_w, ref_lo):
     """Each loss from lists of token log-probs, in plain Python."""
     beta, kind, smoothing = options["beta"], options["loss_type"], options.get("label_smoothing", 0)
     m_w, m_l = sum(w) / len(w), sum(lo) / len(lo)
     n_w, n_l = (len(w), len(lo)) if options.get("length_normalize") else (1, 1)
-    h = (sum(w) - sum(ref_w)) / n_w - (sum(lo) - sum(ref_lo)) / n_l
+    r_w, r_l = (sum(w) - sum(ref_w)) / n_w, (sum(lo) - sum(ref_lo)) / n_l
+    h = r_w - r_l
+    q, exo_smoothing, blend = sigmoid(beta * h), smoothing or 1e-3, sigmoid(beta * h / 0.05)
     odds = (m_w - math.log(1 - math.exp(m_w))) - (m_l - math.log(1 - math.exp(m_l)))
     loss = {
         "sigmoid": -(1 - smoothing) * log_sigmoid(beta * h) - smoothing * log_sigmoid(-beta * h),
@@ -32,6 +37,13 @@ def formula(options, w, lo, ref_w, ref_lo):
         "hinge": max(0, 1 - beta * h),
         "simpo": -log_sigmoid(beta * (m_w - m_l) - options.get("simpo_gamma", 0.5)),
         "orpo": -m_w - beta * log_sigmoid(odds),
+        "robust": (-(1 - smoothing) * log_sigmoid(beta * h) + smoothing * log_sigmoid(-beta * h)) / (1 - 2 * smoothing),
+        "exo_pair": q * math.log(q / (1 - exo_smoothing)) + (1 - q) * math.log((1 - q) / exo_smoothing),
+        "nca_pair": -log_sigmoid(beta * r_w) - log_sigmoid(-beta * r_w) / 2 - log_sigmoid(-beta * r_l) / 2,
+        "sppo_hard": (r_w - 1 / (2 * beta)) ** 2 + (r_l + 1 / (2 * beta)) ** 2,
+        "apo_zero": 1 - sigmoid(beta * r_w) + sigmoid(beta * r_l),
+        "apo_down": sigmoid(beta * r_w) + 1 - sigmoid(beta * h),
+        "discopop": -(1 - blend) * log_sigmoid(beta * h) + blend * math.exp(-beta * h),
     }[kind]
     return loss - options.get("sft_weight", 0) * m_w
 
@@ -40,9 +52,10 @@ def formula(options, w, lo, ref_w, ref_lo):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"loss_type": kind} for kind in OBJECTIVES),
+        *({"loss_type": kind} for kind, row in OBJECTIVES.items() if row.on_pairs),
         *({"loss_type": kind, "length_normalize": True} for kind in ("sigmoid", "ipo", "hinge")),
         {"loss_type": "sigmoid", "label_smoothing": 0.2, "sft_weight": 0.5},
+        *({"loss_type": kind, "label_smoothing": 0.2} for kind in ("robust", "exo_pair")),
         {"loss_type": "simpo", "simpo_gamma": 1.5, "sft_weight": 0.1},
     ],
 )
@@ -63,15 +76,6 @@ def test_each_loss_matches_its_formula(options, online):
     ]
     assert list(step.scores.to_frame().loss) == pytest.approx(expected, rel=1e-4, abs=1e-4)
     assert step.metrics["loss"] == pytest.approx(sum(expected) / len(expected), rel=1e-4)
-
-
-@pytest.mark.parametrize(("normalize", "expected"), [(None, 4), (True, 16)])
-def test_ipo_sums_unless_asked_to_normalise(normalize, expected):
-    masks = torch.tensor([[True] * 4]), torch.tensor([[True, True, False, False]])
-    chosen = Logps(-0.5 * masks[0], -1.0 * masks[0], masks[0], torch.ones(1))
-    rejected = Logps(-1.5 * masks[1], -1.0 * masks[1], masks[1], torch.zeros(1))
-    loss, _ = group_losses([chosen, rejected], 0.1, Config(loss_type="ipo", length_normalize=normalize))
-    assert loss.item() == pytest.approx(expected)
 
 
 def test_orpo_is_finite_at_the_extremes():
@@ -104,6 +108,20 @@ def test_an_own_loss_trains_like_the_named_one_and_logs_its_metrics():
     ours, named = tiny.session(loss_type=own).run(3), tiny.session().run(3)
     assert list(ours.loss) == pytest.approx(list(named.loss), abs=1e-4)
     assert list(ours.gap) == pytest.approx(list(named["objective/scores_margin"]), abs=1e-5)
+
+
+def test_an_own_loss_gets_ids_and_columns_also_in_a_replay():
+    seen = []
+
+    def own(batch):
+        seen.append((batch.chosen_ids[0][batch.chosen_mask[0]].tolist(), batch.columns))
+        return -batch.chosen_logps.sum(1) * torch.tensor(batch.columns["weight"])
+
+    rows = [row | {"weight": weight} for row, weight in zip(ROWS, (1, 3), strict=True)]
+    session = tiny.session(dataset=rows, judge=None, loss_type=own, shuffle=False)
+    ids = session.step().pairs.to_frame().chosen_ids[0]
+    session.replay()
+    assert seen == [(ids, {"weight": [1, 3]})] * 2
 
 
 def test_an_own_loss_must_give_one_number_a_pair():

@@ -108,6 +108,14 @@ def test_two_processes_answer_why_as_one_does_or_name_the_way(sharding, together
             assert expected and found[name] == pytest.approx(expected, abs=1e-4, rel=0.02 if name == "blame" else 0)
 
 
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_two_processes_give_each_baseline_the_gradient_of_one(sharding, together):
+    for case, (loss, gradient) in work.baseline_steps("auto").items():
+        found_loss, found_gradient = together[sharding, "full"]["baselines"][case]
+        assert found_loss == pytest.approx(loss, rel=1e-4, abs=1e-5), case
+        assert_close(found_gradient, gradient)
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_each_process_gathers_weights_whose_rows_do_not_divide(rank, together, folder):
     torch.testing.assert_close(torch.load(folder / f"uneven-{rank}.pt"), work.uneven_weights(), atol=0, rtol=0)

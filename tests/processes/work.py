@@ -14,6 +14,7 @@ from odpo_kit import BEMACallback, Callback, Probe, Session, SyncRefModelCallbac
 from odpo_kit.errors import StateError
 from odpo_kit.models._shards import whole
 from tests import tiny
+from tests.losses import baselines
 
 ADAPTERS = {"full": None, "lora": LoraConfig(r=2, init_lora_weights=False)}
 
@@ -127,6 +128,16 @@ def ask_why(folder, sharding):
     return answers
 
 
+def baseline_steps(sharding):
+    """The loss and the gradient of a first step with each loss that is not on pairs."""
+    found = {}
+    for case in baselines.CASES:
+        options = dict(sharding=sharding, micro_batch_size=1, max_grad_norm=None)
+        session = baselines.session(case, ref_model=baselines.unlikely_reference(), **options)
+        found[case] = (session.step().metrics["loss"], moments(session) * 10)
+    return found
+
+
 def uneven_weights():
     """Rows that divide between two processes, that do not, and that leave one with none."""
     shapes = [(4, 3), (5, 3), (1, 4), (3,), (1,), (3, 2, 2)]
@@ -154,6 +165,7 @@ def compare_engines(folder, *shardings):
                 "resumed": resume(folder, f"auto-{adapter}", sharding),
                 "back": go_back(folder, sharding, adapter),
                 "why": ask_why(folder, sharding) if adapter == "full" else None,
+                "baselines": baseline_steps(sharding) if adapter == "full" else None,
             }
             if torch.distributed.get_rank() == 0:
                 torch.save(

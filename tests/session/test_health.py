@@ -208,7 +208,9 @@ def test_the_explanation_is_sought_once_and_leaves_the_run_as_it_was(request, mo
 
 
 @pytest.mark.usefixtures("falls_at_step_2")
-def test_the_warning_is_given_though_the_starting_weights_are_gone():
+def test_the_warning_is_given_though_the_starting_weights_are_gone(monkeypatch):
+    assert "under the starting model" in fall_warning(tiny.session(dataset=PAIRS, judge=None, loss_type="simpo"))
+    monkeypatch.setattr("odpo_kit.storage._archive.Spilled.exists", lambda self: False)
     message = fall_warning(tiny.session(dataset=PAIRS, judge=None, loss_type="simpo"))
     assert re.search(r"could not be found.*starting weights", message)
 

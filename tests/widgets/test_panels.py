@@ -97,7 +97,8 @@ def test_clicks_answer_at_once_in_the_middle_of_a_step_and_the_pause_holds_after
     ("act", "value", "words"),
     [
         ("beta", "0,1", "must be a number"),
-        ("beta", "nan", "above 0"),
+        ("beta", "nan", "at least 0"),
+        ("beta", "0", "above 0"),
         ("learning_rate", "1, 2", "learning_rate must be"),
         ("temperature", "", "must be a number"),
         ("steps", "2.5", "whole number"),
