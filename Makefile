@@ -66,7 +66,7 @@ docs: setup
 	@command -v quarto >/dev/null || { echo 'The site needs Quarto on PATH: https://quarto.org'; exit 1; }
 	$(BIN)/python tests/tools/build_site.py
 
-# Makes the runs that nbs/results.json lacks, then draws the page again.
+# Makes the runs that nbs/results_runs lacks, then draws the page again.
 results: setup
 	$(BIN)/python -m tests.benchmarks.results
 	$(MAKE) --no-print-directory outputs NBS=nbs/results.ipynb

@@ -10,7 +10,9 @@ website:
         contents:
           - reference/api.qmd
           - reference/options.qmd
+          - reference/losses.qmd
           - reference/metrics.qmd
+          - reference/evidence.qmd
           - reference/data.qmd
           - reference/chats.qmd
           - reference/rewards.qmd

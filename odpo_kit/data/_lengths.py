@@ -101,7 +101,7 @@ def overlong_notice(sizes: Sequence[Size], limits: Limits) -> str | None:
     if not overlong:
         return None
     fate = {"truncate": "cut to fit", "drop": "left out as too long", "error": "too long"}[limits.config.overlong]
-    looked_at = counted(len(sizes), "pair" if limits.stored else "prompt")
+    looked_at = counted(len(sizes), "row" if limits.stored else "prompt")
     verb = "is" if len(overlong) == 1 else "are"
     return (
         f"{len(overlong)} of {looked_at} looked at ({len(overlong) / len(sizes):.0%}) {verb} {fate}, "

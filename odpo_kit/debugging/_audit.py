@@ -14,7 +14,7 @@ from ..data._rows import Row
 from ._doubt import feature_gaps, left_out_margins, logp_gaps
 from ._repeats import find_repeats
 from ..errors import DataError
-from ..evaluation._audit import answer_text, pair_rows
+from ..evaluation._audit import pair_rows, side_text
 from ..evaluation._intervals import rate_of
 from ..models._shards import gathered_in
 from ..records._groups import Group, Prompt
@@ -86,8 +86,8 @@ def audit_pairs(loop: Loop, pairs: object, held_out: Iterable[Row]) -> pd.DataFr
         reasons = ["the label may be wrong"] if found["doubt"] > 0 else []
         if index not in encoded:
             reasons.append("not trained on: too long, or nothing is left to tell its answers apart")
-        chosen = answer_text(row["chosen"])
-        rejected = answer_text(row["rejected"])
+        chosen = side_text(row["chosen"])
+        rejected = side_text(row["rejected"])
         verdict = {"doubt": found["doubt"], "reason": "; ".join([*reasons, *repeats])}
         texts = {"prompt": row["prompt"], "chosen": chosen, "rejected": rejected}
         figures = {name: found[name] for name in ("others_margin", "trained_margin")}

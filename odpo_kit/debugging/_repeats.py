@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from ..data._rows import Row
 from ..data._shown import with_system
-from ..evaluation._audit import answer_text
+from ..evaluation._audit import side_text
 from ..records._text import as_text
 
 # %% ../../nbs/debugging/repeats.ipynb #e3965dff
@@ -21,7 +21,7 @@ def _prompt_key(row: Row) -> str:
 
 def find_repeats(rows: Sequence[tuple[int, Row]], held_out: Iterable[Row]) -> list[list[str]]:
     """For each pair, what is wrong with it that the texts alone show."""
-    keys = [(_prompt_key(row), *(answer_text(row[side]).strip() for side in ("chosen", "rejected"))) for _, row in rows]
+    keys = [(_prompt_key(row), *(side_text(row[side]).strip() for side in ("chosen", "rejected"))) for _, row in rows]
     first: dict[tuple[str, ...], int] = {}
     for (index, _), key in zip(rows, keys, strict=True):
         first.setdefault(key, index)

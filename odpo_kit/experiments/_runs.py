@@ -32,7 +32,7 @@ def _p_value(differences: Sequence[float]) -> float:
     if len(differences) < _LEAST_SEEDS or np.ptp(differences) == 0:
         return math.nan
     t = np.mean(differences) / np.std(differences, ddof=1) * math.sqrt(len(differences))
-    return t_tails(float(t), len(differences) - 1)
+    return float(f"{t_tails(float(t), len(differences) - 1):.3g}")
 
 # %% ../../nbs/experiments/runs.ipynb #f703a8c0
 Metrics = str | Sequence[str] | None

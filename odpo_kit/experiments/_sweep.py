@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import _whole
-from ..errors import ConfigError, _warn
+from ..errors import ConfigError, DataError, _warn
 from ._grid import Point, points_of
 from ._records import SUFFIX, RunRecord
 from ._runs import Runs
@@ -64,7 +64,10 @@ def _train(session: Session, steps: int | None) -> None:
         session.run(steps - session.global_step)
     rows = session._log.snapshot().history
     if session.eval_dataset is not None and not (rows and is_evaluated(rows[-1])):
-        session.log(session.evaluate().metrics)
+        try:
+            session.log(session.evaluate().metrics)
+        except DataError as error:  # such as prompts for a callback, in a run that has no judge
+            _warn(f"The run is finished, and has no last evaluation. {error}")
 
 
 def _recorded(session: Session, point: Point, steps: int | None) -> RunRecord:

@@ -45,11 +45,11 @@ def _shown(value: object) -> str:
     if isinstance(value, Mean):
         half = (value.high - value.low) / 2
         if not half > 1e-9 * abs(value.value):
-            return _shown(value.value)
+            return "" if math.isnan(value.value) else f"{value.value:.3g}"
         digits = max(0, 1 - math.floor(math.log10(half)))
         return f"{value.value:.{digits}f} ± {half:.{digits}f}".replace("-", "−")
     if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.3g}"
+        return "" if math.isnan(value) else str(value)
     return "" if value is None else str(value)
 
 # %% ../../nbs/experiments/tables.ipynb #8df70845

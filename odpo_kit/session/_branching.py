@@ -21,7 +21,7 @@ from ..objectives._table import objective_of
 from ._assembly import Assembly, check_outputs
 from ..storage._archive import Archive, InMemory, KeptState
 from ..storage._parts import RunIdentity
-from ..training._building import edited_setup
+from ..training._building import check_reference, edited_setup
 from ..training._state import Setup
 from ..training._watcher import shared_stamps
 
@@ -85,7 +85,11 @@ _OVERWRITTEN = (
 def _rewind_to_snapshot(assembly: Assembly, snapshot: Snapshot) -> list[str]:
     if snapshot._archive is not assembly.parts.archive:
         raise StateError("This snapshot is of another session. Only a session and its forks can share snapshots.")
-    overwritten = shared_stamps(assembly.loop.models, snapshot._state.training.reference) != snapshot._shared
+    check_reference(assembly.loop, snapshot._setup.config)
+    frozen, reference = shared_stamps(assembly.loop.models, snapshot._state.training.reference)
+    frozen_then, reference_then = snapshot._shared
+    had_reference = reference_then != Stamp.of([])  # a fork may have made one since
+    overwritten = frozen != frozen_then or (had_reference and reference != reference_then)
     _restore(assembly, snapshot)
     assembly.recorder.went_back()
     if overwritten:

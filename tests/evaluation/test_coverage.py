@@ -80,4 +80,4 @@ def test_an_interval_covers_the_truth(case):
 def test_the_paired_test_errs_one_time_in_twenty_and_agrees_with_the_tables():
     random = np.random.default_rng(0)
     assert 0.035 < np.mean([_p_value(list(random.normal(size=5))) < 0.05 for _ in range(1500)]) < 0.065
-    assert _p_value([1, 2, 3]) == pytest.approx(0.0741799, abs=1e-6)  # 1 - t / sqrt(2 + t²), at two degrees of freedom
+    assert _p_value([1, 2, 3]) == 0.0742  # 1 - t / sqrt(2 + t²), at two degrees of freedom

@@ -170,8 +170,11 @@ def test_a_fork_changes_to_a_loss_that_needs_the_reference_which_grpo_never_kept
     assert lean.evaluate(tiny.PROMPTS[2:4]).metrics == full.evaluate(tiny.PROMPTS[2:4]).metrics
     loaded = Session.load(forks[0].save(tmp_path), dataset=tiny.PROMPTS, judge=baselines.uneven)
     assert loaded.step().metrics["loss"] == forks[1].step().metrics["loss"]
-    with pytest.raises(ConfigError, match=r"fork\(\)"):
-        lean.set(beta=0.04)
+    for needs_reference in (lambda: lean.set(beta=0.04), lambda: lean.rewind(forks[0].snapshot())):
+        with pytest.raises(ConfigError, match=r"fork\(\)"):
+            needs_reference()
+    forks[0].rewind(lean.snapshot())
+    assert "replay" not in list(forks[0].events.name)
 
 
 class Shorter:

@@ -25,7 +25,7 @@ def test_a_pair_is_shown_as_the_model_sees_it_until_the_first_step():
     assert r"<|turn|>system\nAdd.<|end|>" in shown
     assert r"⟦Five.<|end|>⟧\n<|turn|>user\nNo.<|end|>\n<|turn|>assistant\n⟦Four.<|end|>⟧" in shown
     assert "unused     'source', 'answer'\n" in shown
-    assert "1 of 4 pairs looked at (25%) is cut to fit" in shown
+    assert "1 of 4 rows looked at (25%) is cut to fit" in shown
     assert "<script>" not in run._repr_html_() and run._repr_html_().count('title="trained on"') == 3
     run.set(max_length=400)
     assert "0 of 4 rows" in repr(run)

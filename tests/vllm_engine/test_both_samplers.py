@@ -74,6 +74,25 @@ def test_tokens_follow_temperature_top_k_and_top_p(sampler, options):
     assert abs(drawn.count(tokens[0].item()) / count - expected) < 4 * (expected * (1 - expected) / count) ** 0.5 + 1e-6
 
 
+def test_the_repetition_penalty_and_stop_strings_act_as_with_the_model_itself(sampler):
+    model, options = policy(), dict(temperature=0, max_new_tokens=20, repetition_penalty=3.0)
+    whole = [ids for ids, _ in draw(TorchSampler(), model, **options)]
+    assert whole != [ids for ids, _ in draw(TorchSampler(), model, temperature=0, max_new_tokens=20)]
+    stop = next(text for token in whole[0][5:15] if (text := tiny.tokenizer().decode(token)).isascii())
+    options |= dict(stop_strings=[stop], tokenizer=tiny.tokenizer())
+    drawn = draw(sampler, model, **options)
+    assert [ids for ids, _ in drawn] == [ids for ids, _ in draw(TorchSampler(), model, **options)] != whole
+    assert gap(model, drawn) < 1e-3
+
+
+def test_min_p_and_top_p_keep_the_same_tokens_as_with_the_model_itself(sampler):
+    model, options = policy(), dict(temperature=0.7, top_k=0, min_p=0.3, top_p=0.8, max_new_tokens=1)
+    theirs, ours = (
+        {ids[0] for ids, _ in draw(each, model, [[5, 6]] * 300, **options)} for each in (sampler, TorchSampler())
+    )
+    assert theirs == ours and len(ours) > 1
+
+
 def test_every_stop_id_ends_a_completion_and_stays_in_it(sampler):
     model = policy()
     free = [ids for ids, _ in draw(sampler, model)]
