@@ -79,7 +79,7 @@ def _metrics(agrees: pd.DataFrame, longer_by: "pd.Series[int]") -> dict[str, flo
         "failed": int(overall.isna().sum()),
     }
 
-
+# %% ../../nbs/evaluation/audit.ipynb #656ab9b3
 def audit(judge: Judge, pairs: object) -> Evaluation:
     """Measure a judge against labelled pairs, before you train on its verdicts.
 

@@ -18,9 +18,9 @@ from ..data._feed import all_rows
 from ..errors import DataError
 from ._figures import Passing, figures
 from ..judging._asking import ask_pairwise, ask_reward
-from ..judging._interface import Judge, check_judge, is_pairwise
+from ..judging._interface import Judge, check_judge, is_pairwise, part_names
 from ..judging._pairwise import ModelJudge
-from ..judging._rewards import Rewards, TrainerState
+from ..judging._rewards import TrainerState
 from ..models._processes import Processes
 from ..records._groups import Completion, Prompt
 from ..records._results import Evaluation
@@ -94,7 +94,7 @@ def judge_duels(
         rows.append(verdict | {"reference_chars": len(reference.text), "policy_chars": len(policy.text)})
         rows_with_columns.append(with_columns(row, prompt))
     table = pd.DataFrame(rows, index=[place // per_prompt for place in range(len(rows))], dtype=float)
-    metrics, notes = figures(table, list(judge._parts) if isinstance(judge, Rewards) else [], passing)
+    metrics, notes = figures(table, part_names(judge), passing)
     return Evaluation(metrics, pd.DataFrame(rows_with_columns), notes)
 
 # %% ../../nbs/evaluation/win_rate.ipynb #b1ed98da

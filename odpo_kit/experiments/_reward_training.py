@@ -127,7 +127,7 @@ def _save(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
         tokenizer.save_pretrained(stage)
         move_in(stage, folder)
 
-
+# %% ../../nbs/experiments/reward_training.ipynb #8c4f1c69
 def _labelled(pairs: object) -> object:
     return pairs.to_dataset() if isinstance(pairs, HumanJudge) else pairs
 

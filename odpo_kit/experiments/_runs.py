@@ -63,7 +63,7 @@ def _steps_note(runs: Sequence[RunRecord], metrics: Sequence[str], step: int | N
     )
     return note if all(found) else f"{note} Runs that lack a figure are left out of it."
 
-
+# %% ../../nbs/experiments/runs.ipynb #0c83cef0
 class Runs(Mapping[str, RunRecord]):
     """The finished runs of a study, by name. Each has a `history` and a `config`. Every plot takes it.
 

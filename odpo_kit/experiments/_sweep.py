@@ -8,6 +8,7 @@ __all__ = ['Make', 'sweep']
 # %% ../../nbs/experiments/sweep.ipynb #d2a049b0
 import gc
 import inspect
+import math
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -55,6 +56,11 @@ def _check_fresh(session: object, point: Point, used: "weakref.WeakSet[Model]") 
     used.add(unwrapped(session.model))
 
 # %% ../../nbs/experiments/sweep.ipynb #b21fece5
+def _rows(session: Session) -> list[dict[str, float]]:
+    rows = session.history.to_dict("records")
+    return [{str(name): value for name, value in row.items() if not math.isnan(value)} for row in rows]
+
+
 def _train(session: Session, steps: int | None) -> None:
     if steps is None:
         session.run()
@@ -62,7 +68,7 @@ def _train(session: Session, steps: int | None) -> None:
         raise ConfigError(f"This run is at step {session.global_step} already. Read step {steps} with table(step=...).")
     elif session.global_step < steps:
         session.run(steps - session.global_step)
-    rows = session._log.snapshot().history
+    rows = _rows(session)
     if session.eval_dataset is not None and not (rows and is_evaluated(rows[-1])):
         try:
             session.log(session.evaluate().metrics)
@@ -73,7 +79,7 @@ def _train(session: Session, steps: int | None) -> None:
 def _recorded(session: Session, point: Point, steps: int | None) -> RunRecord:
     options = {name: name_of(value) if callable(value) else value for name, value in vars(session.config).items()}
     del options["output_dir"]
-    return RunRecord(point.setting, options, session._log.snapshot().history, steps, place=point.place)
+    return RunRecord(point.setting, options, _rows(session), steps, place=point.place)
 
 
 def _run(
@@ -88,7 +94,7 @@ def _run(
     except Exception as error:
         return RunRecord(point.setting, steps=steps, error=f"{type(error).__name__}: {error}", place=point.place)
 
-
+# %% ../../nbs/experiments/sweep.ipynb #3960bcea
 def _last_step(record: RunRecord) -> float:
     return max((row["step"] or 0 for row in record.rows), default=0)
 

@@ -15,8 +15,7 @@ from torch import Tensor
 from ..config import _plain, _whole
 from ..errors import ConfigError, _suggest
 from ..evaluation._figures import Passing
-from ..judging._interface import Judge, is_pairwise
-from ..judging._rewards import Rewards
+from ..judging._interface import Judge, is_pairwise, part_names
 from ..models._loading import Source
 
 # %% ../../nbs/training/asked.ipynb #09cb42d5
@@ -51,7 +50,7 @@ class Asked:
             return Passing(self._tries)
         if not self._tries:
             raise ConfigError("pass_by says what counts as a pass. Give pass_at too, such as [1].")
-        parts = list(judge._parts) if isinstance(judge, Rewards) else []
+        parts = part_names(judge)
         if self.pass_by not in parts:
             cure = _suggest(self.pass_by, parts) if parts else "Only Rewards has parts; leave pass_by out."
             raise ConfigError(f"The judge has no part {self.pass_by!r}. {cure}")

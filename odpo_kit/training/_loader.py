@@ -75,7 +75,7 @@ def check_labels(examples: Rows, config: Config) -> None:
         if row.get("label") is None and config.loss_type == "kto":
             raise DataError(f"Row {index} has no true or false 'label', which KTO needs. Add it, or use 'sft'.")
 
-
+# %% ../../nbs/training/loader.ipynb #822d95f1
 class Loader:
     """Owns a run's feed and encoder, and which warnings about its rows have been given."""
 
