@@ -27,6 +27,7 @@ from ..judging._classifiers import load_classifier
 from ..judging._human import HumanJudge
 from ..judging._reward_inputs import FORMATS, RewardEncoder, check_format, usual_format
 from ..judging._reward_model import TRAINED_WITH, RewardModel
+from ..models._hardware import keep_freed_memory
 from odpo_kit.models._loading import (
     Model,
     Source,
@@ -116,6 +117,7 @@ def _fit(model: Model, pairs: Sequence[EncodedPair], pad_id: int, arguments: Tra
 
     trainer = PairTrainer(model, arguments, partial(collated, pad_id), train_dataset=pairs)
     trainer.model_accepts_loss_kwargs = False
+    keep_freed_memory(arguments.device)
     loss = float(trainer.train().training_loss)
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval().zero_grad()
     return loss, trainer.is_world_process_zero()

@@ -51,6 +51,16 @@ def assert_trained(folder, expected):
     assert tiny.same_weights(tiny.weights(model), expected[0]) and tiny.figures(run.history).equals(expected[1])
 
 
+@pytest.mark.parametrize(
+    "rows", [[{"q": "It is", "completion": " good"}], [{"q": "It", "chosen": " is", "rejected": "A"}]]
+)
+def test_sft_from_a_file_takes_examples_or_pairs(rows):
+    Path("rows.json").write_text(json.dumps(rows))
+    Path("sft.yaml").write_text("model: base\nloss_type: sft\ndataset: {path: rows.json, columns: {prompt: q}}\n")
+    assert _main(["train", "sft.yaml"]) == 0
+    assert list(attach("runs/sft").completions.role) == ["chosen"]
+
+
 def test_a_file_gives_the_run_of_the_same_session_and_the_same_command_goes_on(capsys):
     assert _main(["train", "run.yaml"]) == 0
     assert_trained("runs/run", straight(3))

@@ -86,7 +86,7 @@ def test_the_repetition_penalty_and_stop_strings_act_as_with_the_model_itself(sa
 
 
 def test_min_p_and_top_p_keep_the_same_tokens_as_with_the_model_itself(sampler):
-    model, options = policy(), dict(temperature=0.7, top_k=0, min_p=0.3, top_p=0.8, max_new_tokens=1)
+    model, options = policy(), dict(temperature=1.0, top_k=0, min_p=0.2, top_p=0.7, max_new_tokens=1)
     theirs, ours = (
         {ids[0] for ids, _ in draw(each, model, [[5, 6]] * 300, **options)} for each in (sampler, TorchSampler())
     )
