@@ -52,7 +52,9 @@ class RunStore:
         self.folder = (
             None if config.output_dir is None else RunFolder(config.output_dir, identity.run_id, identity.seen)
         )
-        self.verdicts = self.folder and Verdicts(self.folder.path, self._processes.rank, recall=identity.resumable)
+        self.verdicts: Verdicts | None = None
+        if self.folder:
+            self.verdicts = Verdicts(self.folder.path, self._processes.rank, recall=identity.resumable)
         self.trackers = Trackers(
             config.report_to, output_dir=self.output_dir, config=vars(config), run_ids=identity.tracked
         )

@@ -26,6 +26,7 @@ def auc(frame):
     return np.greater.outer(frame.doubt[frame.turned].to_numpy(), frame.doubt[~frame.turned].to_numpy()).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "loss_type"), [("llama", "sigmoid"), ("bloom", "simpo")])
 def test_turned_labels_come_first_before_training_and_after(kind, loss_type):
     session = tiny.session(tiny.model(kind), pairs_with_a_tenth_turned(), None, batch_size=40, loss_type=loss_type)

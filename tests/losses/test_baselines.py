@@ -86,6 +86,7 @@ def test_value_and_gradient_are_the_formulas_however_the_step_is_divided(case, m
 PAIR_LOSSES = ["robust", "exo_pair", "nca_pair", "sppo_hard", "apo_zero", "apo_down", "discopop"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [*CASES, *PAIR_LOSSES])
 def test_replay_trace_and_blame_work_with_each_loss(case):
     options = {"learning_rate": 1e-4, "batch_size": 4}
