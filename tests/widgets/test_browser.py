@@ -85,7 +85,7 @@ def test_a_run_is_started_watched_paused_edited_compared_and_resumed(lab):
     assert wait_for_points(lab.page, reward, step) == step
 
     enter(board, "β", "-1")
-    expect(board.get_by_role("alert")).to_contain_text("beta must be a number above 0")
+    expect(board.get_by_role("alert")).to_contain_text("beta must be a number of at least 0")
     expect(board.get_by_label("β")).to_have_value("0.1")
     enter(board, "β", "0.02")
     expect(board).to_contain_text("β set to 0.02")
