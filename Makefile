@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/quarto-bin:$(PATH)
 export PLOTLY_RENDERER := plotly_mimetype
 BIN := .venv/bin
 
-.PHONY: setup demo lab test check test-notebooks test-tiny test-slow test-gpu test-vllm test-vllm-short sync outputs docs results bench
+.PHONY: setup demo lab test check test-notebooks test-tiny test-slow test-site test-gpu test-vllm test-vllm-short sync outputs docs results bench
 
 setup: .venv/ready
 
@@ -21,9 +21,9 @@ demo: setup
 lab: setup
 	$(BIN)/jupyter lab nbs/tutorials/01_one_step.ipynb
 
-# The last two run side by side, on one thread each. CI adds the vLLM tests through ALSO.
+# The long ones run two at a time, on one thread each. CI adds the vLLM tests through ALSO.
 test: check test-tiny
-	$(MAKE) --no-print-directory -j2 test-slow test-notebooks $(ALSO)
+	$(MAKE) --no-print-directory -j2 test-slow test-notebooks test-site $(ALSO)
 
 check: setup
 	$(BIN)/python tests/tools/check_export.py
@@ -38,7 +38,10 @@ test-notebooks: setup
 	OMP_NUM_THREADS=1 ODPO_KIT_QUICK=1 $(BIN)/python tests/tools/run_notebooks.py
 
 test-slow: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -ra --durations 10 -m '(slow or browser) and not gpu'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -ra --durations 10 -m '(slow or browser) and not gpu' --ignore tests/docs/test_site.py
+
+test-site: setup
+	$(BIN)/pytest -ra tests/docs/test_site.py
 
 test-vllm:
 	tests/tools/test_vllm.sh -m vllm

@@ -34,7 +34,8 @@ def _with_settings(runs: dict[str, RunRecord]) -> dict[str, RunRecord]:
     }
     labels = [label(setting) for setting in settings.values()]
     if len(set(labels)) < len(labels):
-        settings = {folder: {"run": folder, **setting} for folder, setting in settings.items()}
+        homes = {folder: os.path.dirname(folder) if run.setting else folder for folder, run in runs.items()}
+        settings = {folder: {"run": homes[folder], **setting} for folder, setting in settings.items()}
     return {folder: replace(run, setting=settings[folder]) for folder, run in runs.items()}
 
 # %% ../../nbs/experiments/loading.ipynb #fe8b72b9

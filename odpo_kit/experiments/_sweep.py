@@ -29,6 +29,7 @@ from ..storage._files import writing
 
 # %% ../../nbs/experiments/sweep.ipynb #fac5de0e
 Make = Callable[..., Session]
+_USED: weakref.WeakSet[Model] = weakref.WeakSet()  # by any sweep, since a cell may be run again
 
 
 def _takes_a_folder(make: Make, grid: Mapping[str, Any]) -> bool:
@@ -44,16 +45,16 @@ def _takes_a_folder(make: Make, grid: Mapping[str, Any]) -> bool:
     return takes_any or {"output_dir", "resume"} <= signature.parameters.keys()
 
 
-def _check_fresh(session: object, point: Point, used: "weakref.WeakSet[Model]") -> None:
+def _check_fresh(session: object, point: Point) -> None:
     if not isinstance(session, Session):
         raise ConfigError(f"make must return a Session; got {type(session).__name__}.")
     if "seed" in point.options and session.config.seed != point.options["seed"]:
         _warn(f"make was given seed={point.options['seed']}, and its session has {session.config.seed}. Pass it on.")
-    if unwrapped(session.model) in used:
+    if unwrapped(session.model) in _USED:
         raise ConfigError(
             "make gave a model that an earlier run has trained. Load or copy the model inside make, or give its name."
         )
-    used.add(unwrapped(session.model))
+    _USED.add(unwrapped(session.model))
 
 # %% ../../nbs/experiments/sweep.ipynb #b21fece5
 def _rows(session: Session) -> list[dict[str, float]]:
@@ -82,12 +83,10 @@ def _recorded(session: Session, point: Point, steps: int | None) -> RunRecord:
     return RunRecord(point.setting, options, _rows(session), steps, place=point.place)
 
 
-def _run(
-    make: Make, point: Point, steps: int | None, folder: Mapping[str, Any], used: "weakref.WeakSet[Model]"
-) -> RunRecord:
+def _run(make: Make, point: Point, steps: int | None, folder: Mapping[str, Any]) -> RunRecord:
     try:
         session = make(**point.options, **folder)
-        _check_fresh(session, point, used)
+        _check_fresh(session, point)
         with session:
             _train(session, steps)
             return _recorded(session, point, steps)
@@ -150,12 +149,11 @@ def sweep(make: Make, output_dir: str | os.PathLike[str], *, steps: int | None =
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
     records = _earlier_records(root, points, steps)
-    used: weakref.WeakSet[Model] = weakref.WeakSet()
     for point in points:
         if point.name in records:
             continue
         folder = {"output_dir": str(root / point.name), "resume": True} if takes_a_folder else {}
-        record = _run(make, point, steps, folder, used)
+        record = _run(make, point, steps, folder)
         gc.collect()  # a failed run's models may be held by its traceback
         path = root / f"{point.name}{SUFFIX}"
         if record.error is None or not path.exists() or RunRecord.read(path).error:  # a shorter run's record stays

@@ -96,9 +96,17 @@ def test_a_run_that_failed_or_was_interrupted_goes_on_from_its_last_step(error, 
 
 def test_a_model_that_make_shares_between_runs_is_refused(tmp_path):
     policy = tiny.model()
-    with pytest.warns(OdpoWarning):
-        runs = sweep(lambda seed: tiny.session(policy, seed=seed), tmp_path, steps=1, seed=[0, 1])
-    assert "earlier run has trained" in runs.failed["seed=1"]
+    for _ in range(2):  # the second call has no run before it
+        with pytest.warns(OdpoWarning):
+            runs = sweep(lambda seed: tiny.session(policy, seed=seed), tmp_path, steps=1, seed=[0, 1])
+        assert "earlier run has trained" in runs.failed["seed=1"]
+
+
+def test_two_sweeps_of_one_grid_keep_their_seeds_together(study, tmp_path):
+    for name in ("films", "food"):
+        shutil.copytree(study[0], tmp_path / name)
+    table = load_runs([tmp_path / "films", tmp_path / "food"]).table().to_frame()
+    assert list(table.run) == ["films", "films", "food", "food"] and set(table.seeds) == {3}
 
 
 def test_folders_of_sessions_are_grouped_by_the_options_in_which_they_differ(tmp_path):

@@ -40,7 +40,8 @@ def stored_session(rows, **options):
 
 
 @pytest.mark.parametrize(
-    "loss_type", ["sigmoid", "hinge", "robust", "exo_pair", "nca_pair", "sppo_hard", "apo_zero", "apo_down", "discopop"]
+    "loss_type",
+    ["sigmoid", "ipo", "hinge", "robust", "exo_pair", "nca_pair", "sppo_hard", "apo_zero", "apo_down", "discopop"],
 )
 def test_a_loss_on_pairs(loss_type, tmp_path):
     from trl import DPOConfig, DPOTrainer
@@ -49,7 +50,7 @@ def test_a_loss_on_pairs(loss_type, tmp_path):
     arguments = DPOConfig(str(tmp_path), per_device_train_batch_size=len(PAIRS), **options, **PLAIN)
     data = {"train_dataset": Dataset.from_list(PAIRS), "processing_class": tiny.tokenizer()}
     trainer = DPOTrainer(tiny.model(), baselines.unlikely_reference(), args=arguments, **data)
-    assert_same_step(stored_session(PAIRS, **options), step_of(trainer))
+    assert_same_step(stored_session(PAIRS, length_normalize=loss_type == "ipo", **options), step_of(trainer))
 
 
 def test_sft(tmp_path):

@@ -108,10 +108,12 @@ def test_two_processes_answer_why_as_one_does_or_name_the_way(sharding, together
             assert expected and found[name] == pytest.approx(expected, abs=1e-4, rel=0.02 if name == "blame" else 0)
 
 
-@pytest.mark.parametrize("sharding", SHARDINGS)
-def test_two_processes_give_each_baseline_the_gradient_of_one(sharding, together):
-    for case, (loss, gradient) in work.baseline_steps("auto").items():
-        found_loss, found_gradient = together[sharding, "full"]["baselines"][case]
+def test_two_processes_with_small_passes_give_each_loss_the_gradient_of_one_pass(together):
+    expected = work.baseline_steps("auto", micro_batch_size=None)
+    found = [each for sharding in SHARDINGS for each in together[sharding, "full"]["baselines"].items()]
+    assert found
+    for case, (found_loss, found_gradient) in found:
+        loss, gradient = expected[case]
         assert found_loss == pytest.approx(loss, rel=1e-4, abs=1e-5), case
         assert_close(found_gradient, gradient)
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from odpo_kit import BEMACallback, Callback, Probe, Session, SyncRefModelCallback
 from odpo_kit.errors import StateError
 from odpo_kit.models._shards import whole
+from odpo_kit.objectives._table import OBJECTIVES
 from tests import tiny
 from tests.losses import baselines
 
@@ -128,12 +129,13 @@ def ask_why(folder, sharding):
     return answers
 
 
-def baseline_steps(sharding):
-    """The loss and the gradient of a first step with each loss that is not on pairs."""
+def baseline_steps(sharding, micro_batch_size=1):
+    """The loss and the gradient of a first step with each loss. Sharding is tried on those that are not on pairs."""
+    on_pairs = {name: {"loss_type": name} for name, row in OBJECTIVES.items() if row.on_pairs}
     found = {}
-    for case in baselines.CASES:
-        options = dict(sharding=sharding, micro_batch_size=1, max_grad_norm=None)
-        session = baselines.session(case, ref_model=baselines.unlikely_reference(), **options)
+    for case, own in (baselines.CASES | (on_pairs if sharding in ("auto", "none") else {})).items():
+        options = dict(sharding=sharding, micro_batch_size=micro_batch_size, max_grad_norm=None, shuffle=False)
+        session = tiny.session(ref_model=baselines.unlikely_reference(), batch_size=5, **own, **options)
         found[case] = (session.step().metrics["loss"], moments(session) * 10)
     return found
 

@@ -19,7 +19,7 @@ from nbdev.test import test_nb
 from transformers import set_seed
 
 # Imported once, by the process that each notebook's is forked from.
-SLOW_IMPORTS = ["nbdev.test", "torch", "transformers.modeling_utils", "peft", "datasets", "pandas", "ipywidgets"]
+SLOW_IMPORTS = ["nbdev.test", "nbformat", "torch", "transformers.modeling_utils", "peft", "datasets", "ipywidgets"]
 # What other libraries print about their own start-up. It depends on the machine, and teaches nothing.
 CHATTER = re.compile(r"Loading weights:|Writing model shards:|\[transformers\]|real_accelerator|gemm_4bit_forward")
 WIDGET = "application/vnd.jupyter.widget-view+json"
