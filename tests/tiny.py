@@ -72,6 +72,13 @@ SHAPES = {
     "smollm3": _LLAMA,
     "gpt_neox": dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4),
     "opt": dict(hidden_size=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, word_embed_proj_dim=16),
+    "cohere": _LLAMA,
+    "granite": _LLAMA | dict(logits_scaling=4.0),
+    "lfm2": _LLAMA | dict(layer_types=["conv", "full_attention"]),
+    "gpt_oss": _GROUPED | dict(num_local_experts=4, num_experts_per_tok=2, sliding_window=5),
+    "qwen3_5_text": _GROUPED
+    | dict(layer_types=["linear_attention", "full_attention"], linear_key_head_dim=8, linear_value_head_dim=8)
+    | dict(linear_num_key_heads=2, linear_num_value_heads=4),
     "bloom": dict(hidden_size=32, n_layer=2, n_head=4),
     "t5": dict(d_model=32, d_ff=48, d_kv=8, num_layers=2, num_heads=4, decoder_start_token_id=PAD),
 }

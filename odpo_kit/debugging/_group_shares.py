@@ -18,9 +18,9 @@ from ._adam import dot
 from ._logp_sums import Gradient, LogpSum, Term
 from ..models._compute import Compute
 from ..models._copies import trained
-from ..models._hardware import is_out_of_memory
 from ..models._loading import Model
 from ..models._logps import passes, token_budget
+from ..models._memory import is_out_of_memory
 from ..models._slopes import token_slopes, with_trained
 from ..records._groups import Group
 from ..records._updates import Update

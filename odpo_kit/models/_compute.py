@@ -21,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import ModelError
 from ._copies import copy_with
+from ._half import fuse_norms
 from ._linear import dual_linear, linear, suits_onednn
 from ._loading import Model
 from ._shards import shallow_tree
@@ -143,6 +144,8 @@ def compute_view(model: Model, compute: Compute, attention: str | None = None) -
         if type(module) is NewGELUActivation:
             module.forward = partial(nn.functional.gelu, approximate="tanh")
         _cast(module, compute)
+        if compute.dtype == torch.bfloat16:
+            fuse_norms(module)
         if not torch.is_grad_enabled():
             return
         if compute.checkpointing:

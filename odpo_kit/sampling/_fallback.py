@@ -12,20 +12,19 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..models._compute import Compute, compute_view, device_of
+from ..models._compute import Compute, compute_view, device_of, is_patched
 from ..models._copies import unwrapped
 from ..models._loading import Model
 from ..models._logps import decoder_start, padded
-from ._drawing import Request, SampledTokens, draw, penalized, seen_at_first
+from ._drawing import Request, SampledTokens, check_drawn, draw, penalized, seen_at_first
 from ._params import SamplingParams, up_to_end
+from ._products import prepare_products
 
 # %% ../../nbs/sampling/fallback.ipynb #d0170036
-def decode_padded(
-    model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute
-) -> list[SampledTokens]:
-    """A completion for each request, from one padded batch through the model's `generate`."""
-    device = device_of(model)
-    is_encoder_decoder = model.config.is_encoder_decoder
+def _generate(view: Model, requests: Sequence[Request], params: SamplingParams) -> list[SampledTokens]:
+    """A completion for each request, from one padded batch."""
+    device = device_of(view)
+    is_encoder_decoder = view.config.is_encoder_decoder
     ids, mask = padded([request.ids for request in requests], device, left=not is_encoder_decoder)
     seeds = torch.tensor([request.seed for request in requests], device=device)
     start = 1 if is_encoder_decoder else ids.shape[1]  # where a completion begins in the output
@@ -38,23 +37,39 @@ def decode_padded(
         seen = torch.cat([prompts, so_far[:, start:]], dim=1)
         logits = penalized(logits, seen.to(logits.device), params)
         tokens = draw(logits, seeds.to(logits.device), so_far.shape[1] - start, params)
+        check_drawn(tokens.tolist())
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
+    output = view.generate(
+        input_ids=ids,
+        attention_mask=mask,
+        logits_processor=[only_the_drawn],
+        stopping_criteria=[are_finished] if params.stop_strings else None,
+        synced_gpus=False,
+    )
+    return [SampledTokens(up_to_end(row, params)) for row in output[:, start:].tolist()]
+
+# %% ../../nbs/sampling/fallback.ipynb #ee21eeaa
+@torch.no_grad()
+def decode_padded(
+    model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, rows: int
+) -> list[SampledTokens]:
+    """A completion for each request, through the model's `generate`, at most `rows` at a time."""
     view = compute_view(model, compute)
     view.generation_config = unwrapped(view).generation_config = GenerationConfig(
         max_new_tokens=params.max_new_tokens,
         eos_token_id=sorted(params.stop_ids) or None,
         pad_token_id=0,
-        decoder_start_token_id=decoder_start(model) if is_encoder_decoder else None,
+        decoder_start_token_id=decoder_start(model) if model.config.is_encoder_decoder else None,
         do_sample=False,
         use_cache=True,
     )
-    with compute.autocast(device):
-        output = view.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            logits_processor=[only_the_drawn],
-            stopping_criteria=[are_finished] if params.stop_strings else None,
-            synced_gpus=False,
-        )
-    return [SampledTokens(up_to_end(row, params)) for row in output[:, start:].tolist()]
+    if not is_patched(model):
+        prepare_products(view, compute.dtype, centred=False)
+    order = sorted(range(len(requests)), key=lambda index: -len(requests[index].ids))
+    results: dict[int, SampledTokens] = {}
+    with compute.autocast(device_of(model)):
+        for start in range(0, len(order), rows):
+            part = order[start : start + rows]
+            results.update(zip(part, _generate(view, [requests[index] for index in part], params), strict=True))
+    return [results[index] for index in range(len(requests))]

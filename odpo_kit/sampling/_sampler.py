@@ -13,16 +13,16 @@ from dataclasses import dataclass
 
 import torch
 
-from ..errors import ConfigError, DataError
+from ..errors import ConfigError, DataError, _warn
 from ..models._compute import Compute, device_of
-from ..models._hardware import is_out_of_memory
 from ..models._loading import Model, Tokenizer
 from ..models._logps import check_ids
+from ..models._memory import explain, is_out_of_memory
 from ..models._processes import Processes
 from ..models._shards import gathered_in
 from ..models._tree import tree_serves
 from ._answers import as_lists, checked_completions, is_int_list
-from ._decoding import decode_tree, most_rows
+from ._decoding import Compiler, decode_tree, most_rows
 from ._drawing import Request, SampledTokens
 from ._fallback import decode_padded
 from ._params import SamplingParams, up_to_end
@@ -226,25 +226,28 @@ class BuiltInSampler(Sampler):
 # %% ../../nbs/sampling/sampler.ipynb #b2aaa2ef
 @torch.no_grad()
 def _decode_within_memory(
-    model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute
+    model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, compiler: Compiler | None
 ) -> list[SampledTokens]:
     """A completion for each request, with as many rows at a time as fit."""
     if not requests:
         return []
     longest = max(len(request.ids) for request in requests) + params.max_new_tokens
     use_tree = tree_serves(model, longest)
+    if compiler and not use_tree:
+        _warn("compile=True has no effect on this model, which is sampled by its own generate method.", "compile")
     cached_tokens = params.max_new_tokens if use_tree else longest  # the tree stores prompts once, for all rows
     rows = min(len(requests), most_rows(model, cached_tokens, compute))
     while True:
         try:
             if use_tree:
-                return decode_tree(model, requests, params, compute, rows)
-            results = []
-            for start in range(0, len(requests), rows):
-                results += decode_padded(model, requests[start : start + rows], params, compute)
-            return results
+                return decode_tree(model, requests, params, compute, compiler, rows)
+            return decode_padded(model, requests, params, compute, rows)
         except RuntimeError as error:
-            if rows == 1 or not is_out_of_memory(error):
+            if not is_out_of_memory(error):
+                raise
+            if rows == 1:
+                cure = "Try a smaller max_length or max_new_tokens, or a smaller model."
+                explain(error, f"sampling one text of up to {longest:,} tokens", cure)
                 raise
             rows //= 2
 
@@ -254,6 +257,11 @@ class TorchSampler(BuiltInSampler):
 
     To change what goes in or comes out, override `generate` and call it through `super()`.
 
+    Args:
+        compile: Compile the decoding step with `torch.compile`, and on CUDA replay it as a graph. The first batch
+            waits for the compiler, which on a CPU needs a C++ compiler. The first tokens are checked against the plain
+            step; if they differ, or compiling fails, sampling goes on uncompiled, with a warning.
+
     Example:
         class Shorter(TorchSampler):
             def generate(self, model, prompt_ids, params, seeds):
@@ -261,8 +269,20 @@ class TorchSampler(BuiltInSampler):
         session.set(sampler=Shorter())
     """
 
+    _compiler: Compiler | None = None  # for a subclass whose `__init__` does not call this one
+
+    def __init__(self, *, compile: bool = False) -> None:
+        if not isinstance(compile, bool):
+            raise ConfigError(f"compile must be True or False; got {compile!r}.")
+        self._compiler = Compiler() if compile else None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(compile=True)" if self._compiler else super().__repr__()
+
     def _draw(
         self, model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, processes: Processes
     ) -> list[SampledTokens]:
         model = gathered_in(model, compute.dtype)
-        return processes.map(lambda share: _decode_within_memory(model, share, params, compute), requests)
+        return processes.map(
+            lambda share: _decode_within_memory(model, share, params, compute, self._compiler), requests
+        )

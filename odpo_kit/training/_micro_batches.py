@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ..models._hardware import is_out_of_memory
-from ..models._logps import passes, token_budget
+from ..models._compute import device_of
+from ..models._logps import by_length, bytes_per_token, passes, token_budget
+from ..models._memory import explain, is_out_of_memory, warn_if_beyond_main_memory
 from ..models._processes import Processes
 from ..records._groups import Group
 from ..records._scores import ScoredGroup
@@ -28,6 +29,23 @@ def _scored(group: Group, result: GroupResult) -> ScoredGroup:
     return ScoredGroup(with_ref_logps(group, rows) if rows else group, result.tokens, result.loss, result.metrics)
 
 
+_CURE = "Try gradient_checkpointing=True, a smaller max_length or micro_batch_size, or LoRA."
+
+
+def _longest(group: Group) -> int:
+    return len(group.prompt.ids) + max(len(completion.ids) for completion in group.completions)
+
+
+def _foresee_memory(scorer: Scorer, groups: Sequence[Group]) -> None:
+    """No pass is smaller than one group, so the longest says whether an update on the CPU can fit."""
+    if groups and device_of(scorer.policy).type == "cpu":
+        tokens = max(map(_longest, groups))
+        # A weight that trains has a gradient and Adam's two averages.
+        weights = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in scorer.policy.parameters())
+        needed = weights + tokens * bytes_per_token(scorer.policy, scorer.compute)
+        warn_if_beyond_main_memory(needed, f"an update on texts of up to {tokens:,} tokens", _CURE)
+
+
 class MicroBatcher:
     """Owns the count of how often the size of a pass has been halved."""
 
@@ -36,7 +54,8 @@ class MicroBatcher:
         self.halvings = 0
 
     def _divide(self, scorer: Scorer, groups: Sequence[Group], halvings: int) -> Division:
-        own = list(self._processes.share(range(len(groups))))
+        share = list(self._processes.share(range(len(groups))))
+        own = [share[place] for place in by_length(scorer.policy, [_longest(groups[index]) for index in share])]
         if scorer.config.micro_batch_size:
             size = max(1, scorer.config.micro_batch_size >> halvings)
             return [own[start : start + size] for start in range(0, len(own), size)]
@@ -74,9 +93,7 @@ class MicroBatcher:
                 if not is_out_of_memory(error):
                     raise
                 if learner.lockstep or all(len(part) == 1 for part in division):
-                    error.add_note(
-                        "Try gradient_checkpointing=True, a smaller max_length or micro_batch_size, or LoRA."
-                    )
+                    explain(error, f"scoring texts of up to {max(map(_longest, groups)):,} tokens", _CURE)
                     raise
             learner.clear()  # out here, where the failed pass's tensors have been freed
             halvings += 1
@@ -99,6 +116,8 @@ class MicroBatcher:
         `recorded` is an earlier division, for each process. It is followed if there are as many processes now.
         """
         scorer.check(groups)
+        if learn and not learner.lockstep:
+            _foresee_memory(scorer, groups)
         own = recorded[self._processes.rank] if len(recorded) == self._processes.count else None
         with torch.set_grad_enabled(learn):
             shares = self._processes.each(lambda: self._within_memory(scorer, groups, learner, own))

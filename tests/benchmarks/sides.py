@@ -5,6 +5,7 @@ python -m tests.benchmarks.sides '{"side": "kit", "workload": "reviews", "steps"
 
 import json
 import math
+import os
 import resource
 import sys
 import tempfile
@@ -13,7 +14,13 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    TrainerCallback,
+)
 
 HERE = Path(__file__).parent / "workloads"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -58,49 +65,88 @@ def chat_pairs():
     ]
 
 
+def random_qwen():
+    """A Qwen3.5 of 100M weights with SmolLM2's vocabulary. Three layers in four have linear attention."""
+    shape = dict(hidden_size=512, intermediate_size=1792, num_hidden_layers=12, vocab_size=49152, eos_token_id=2)
+    shape |= dict(num_attention_heads=8, num_key_value_heads=2, head_dim=64)
+    shape |= dict(linear_num_key_heads=8, linear_num_value_heads=16, linear_key_head_dim=64, linear_value_head_dim=64)
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **shape))
+
+
 def workload(name):
-    """The model's id, the rows, the reward and the options."""
+    """The model or its id, the rows, the reward and the options."""
     if name == "reviews":
         rows = [{"prompt": line} for line in (HERE / "reviews.txt").read_text().splitlines()]
         return "distilbert/distilgpt2", rows, positive(), dict(max_new_tokens=24, learning_rate=2e-5)
     if name in ("dpo", "orpo"):
         return CHAT_MODEL, chat_pairs(), None, dict(learning_rate=5e-6)
-    rows = [{"prompt": prompt} for prompt in chats(system=name == "chat")]
-    return CHAT_MODEL, rows, shortness, dict(max_new_tokens=64, learning_rate=5e-6)
+    rows = [{"prompt": prompt} for prompt in chats(system=name in ("chat", "padded"))]
+    options = dict(max_new_tokens=256 if name == "long answers" else 64, learning_rate=5e-6)
+    if name == "padded":
+        return random_qwen(), rows, shortness, options | dict(tokenizer=CHAT_MODEL)
+    if name == "groups":
+        options |= dict(num_generations=8, temperature=1.0, top_k=0, beta=0.0)
+    return CHAT_MODEL, rows, shortness, options
+
+
+def sleeping(reward, seconds):
+    """`reward`, as if it were behind a network."""
+
+    def slow(prompts, completions, **_):
+        time.sleep(seconds)
+        return reward(prompts, completions)
+
+    return slow
+
+
+def wait_for_turn():
+    """Tell the benchmark that a step is ready, and wait until no other side is working."""
+    if os.environ.get("TAKE_TURNS"):
+        print("\nready", flush=True)
+        sys.stdin.readline()
 
 
 def reached(rewards, target):
     return target is not None and len(rewards) >= 5 and fmean(rewards[-5:]) >= target
 
 
-def kit(name, steps, seed, precision, target, batch_size, at_least=0):
+def kit(name, steps, seed, precision, target, batch_size, at_least=0, sleep=0, compile=False, lora=False, **more):
+    from peft import LoraConfig
+
     from odpo_kit import Session
+    from odpo_kit.sampling import TorchSampler
 
     model, rows, reward, options = workload(name)
-    options |= dict(seed=seed, precision=precision, batch_size=batch_size, device="cpu")
-    session = Session(model, rows, reward, loss_type="orpo" if name == "orpo" else "sigmoid", **SHARED, **options)
+    options = SHARED | options | more | dict(seed=seed, precision=precision, batch_size=batch_size, device="cpu")
+    if compile:
+        options["sampler"] = TorchSampler(compile=True)
+    if lora:
+        options["peft_config"] = LoraConfig(r=16, target_modules="all-linear")
+    loss_type = {"orpo": "orpo", "groups": "grpo"}.get(name, "sigmoid")
+    session = Session(model, rows, sleeping(reward, sleep) if sleep else reward, loss_type=loss_type, **options)
     log, hit = [], False
     while len(log) < steps and not (hit and len(log) >= at_least):
+        wait_for_turn()
         began = time.perf_counter()
         log.append(session.step().metrics | {"seconds": time.perf_counter() - began})
         hit = hit or reached([row.get("objective/scores") for row in log], target)
     models = [model for model in (session.model, session.ref_model) if model is not None]
-    return log, {"models": len(models), "flops": flops(session) if target is None else None}
+    return log, {"models": len(models), "package": sys.modules["odpo_kit"].__file__}
 
 
-def flops(session):
-    """Arithmetic of the linear layers in the last step, with shared starts counted once."""
-    from odpo_kit.models._tree import Tree
+def long_prompt(tokens, padded=False):
+    """One step on one prompt of that many tokens, with a Llama of width 32."""
+    from tests import tiny
 
-    pairs = session.next_pairs() if session.judge is None else None
-    frame = session.completions.query("step == @session.global_step")
-    prompts = session.sample(max_new_tokens=1).to_frame().prompt_ids if pairs is None else pairs.to_frame().prompt_ids
-    shared = len(Tree.of(list(prompts)).tokens)
-    written = len(frame) * session.history["completions/mean_length"][1:].mean()
-    head = session.model.get_output_embeddings().weight.numel()
-    body = sum(weight.numel() for name, weight in session.model.named_parameters() if weight.ndim == 2) - head
-    passes = 3 + (session.ref_model is not None) + (session.judge is not None)  # forward, backward twice that
-    return 2 * passes * (body * (shared + written) + head * written)
+    model = tiny.model(max_position_embeddings=2**16)
+    if padded:  # a subclass may compute anything, so it is given to its own forward
+        model = type("OwnLlama", (type(model),), {})(model.config)
+    session = tiny.session(model, ["~" * tokens], batch_size=1, max_length=2**16, precision="auto")
+    began = time.perf_counter()
+    step = session.step()
+    assert len(step.samples.to_frame().prompt_ids[0]) == tokens
+    return [{"seconds": time.perf_counter() - began}], {"package": sys.modules["odpo_kit"].__file__}
 
 
 class Stopwatch(TrainerCallback):
@@ -108,6 +154,7 @@ class Stopwatch(TrainerCallback):
         self.log, self.target, self.give_up = [], target, give_up
 
     def on_step_begin(self, args, state, control, **_):
+        wait_for_turn()
         self.began = time.perf_counter()
 
     def on_step_end(self, args, state, control, **_):
@@ -131,7 +178,8 @@ def trl(name, steps, seed, precision, target, batch_size, give_up=math.inf):
         use_cpu=True, bf16=precision == "bfloat16", gradient_checkpointing=False, seed=seed, max_steps=steps
     )
     options |= dict(per_device_train_batch_size=batch_size, logging_steps=1, save_strategy="no", report_to=[])
-    options |= SHARED if reward else {key: SHARED[key] for key in ("beta", "max_grad_norm", "lr_scheduler_type")}
+    offline = {key: SHARED[key] for key in ("beta", "max_grad_norm", "lr_scheduler_type")}
+    options = (SHARED if reward else offline) | options
     watch = Stopwatch(target, give_up)
     shared = dict(train_dataset=Dataset.from_list(rows), processing_class=tokenizer, callbacks=[watch])
     with tempfile.TemporaryDirectory() as folder:
@@ -144,6 +192,12 @@ def trl(name, steps, seed, precision, target, batch_size, give_up=math.inf):
             from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
             trainer = ORPOTrainer(model, args=ORPOConfig(folder, **options), **shared)
+        elif name == "groups":
+            from trl import GRPOConfig, GRPOTrainer
+
+            options["per_device_train_batch_size"] *= options["num_generations"]  # it counts completions
+            options["max_completion_length"] = options.pop("max_new_tokens")
+            trainer = GRPOTrainer(model, reward_funcs=reward, args=GRPOConfig(folder, **options), **shared)
         else:
             from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
@@ -152,8 +206,13 @@ def trl(name, steps, seed, precision, target, batch_size, give_up=math.inf):
     return watch.log, {}
 
 
-def main(side, workload, steps, seed=0, precision="float32", target=None, batch_size=8, **limits):
-    log, more = {"kit": kit, "trl": trl}[side](workload, steps, seed, precision, target, batch_size, **limits)
+def main(side, workload, steps, seed=0, precision="float32", target=None, batch_size=None, **options):
+    if workload == "long prompt":
+        log, more = long_prompt(**options)
+    else:
+        run = trl if side == "trl" else kit
+        batch_size = batch_size or {"long answers": 4, "groups": 2}.get(workload, 8)
+        log, more = run(workload, steps, seed, precision, target, batch_size, **options)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print("\n" + json.dumps({"log": log, "gigabytes": peak / 1e9} | more))
 

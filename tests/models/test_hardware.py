@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from odpo_kit.errors import OdpoWarning
 from odpo_kit.models import _hardware, _turns
+from odpo_kit.models._memory import is_out_of_memory
 from odpo_kit.sampling import _sampler
 from odpo_kit.training._scoring import Scorer
 from tests import tiny
@@ -51,7 +52,7 @@ def test_a_pass_and_a_batch_of_samples_that_fill_mps_are_made_smaller(monkeypatc
     )
     assert tiny.session().step().metrics["grad_norm"] == pytest.approx(expected, rel=1e-4)
     assert refused == {"update", "sample"}
-    assert not _hardware.is_out_of_memory(RuntimeError("shapes cannot be multiplied"))
+    assert not is_out_of_memory(RuntimeError("shapes cannot be multiplied"))
 
 
 def test_sessions_on_mps_take_turns_on_the_device(monkeypatch):

@@ -10,14 +10,13 @@ from odpo_kit.models._compute import Compute
 from odpo_kit.models._logps import all_logps, batch_logps, exact_kl, passes
 from tests import tiny
 
-FAST = [(kind, {}) for kind in sorted(_tree._TESTED)] + [("gpt2", {"scale_attn_by_inverse_layer_idx": True})]
-PLAIN = [
+WINDOWED = [
     ("mistral", {"sliding_window": 5}),
-    ("gemma3_text", {"sliding_window": 5}),
-    ("gemma2", {}),
-    ("bloom", {}),
-    ("t5", {}),
+    ("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
+    ("qwen3", {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}),
 ]
+FAST = [(kind, {}) for kind in sorted(_tree._TESTED)] + [("gpt2", {"scale_attn_by_inverse_layer_idx": True})] + WINDOWED
+PLAIN = [("gemma2", {}), ("bloom", {}), ("t5", {})]
 
 
 def rows(seed=0):

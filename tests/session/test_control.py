@@ -13,7 +13,7 @@ from peft import LoraConfig
 
 from odpo_kit import Callback, Session, SyncRefModelCallback
 from odpo_kit.errors import ConfigError, JudgeError, StateError
-from odpo_kit.sampling import _decoding
+from odpo_kit.sampling import _step
 from tests import tiny
 
 
@@ -156,8 +156,8 @@ def test_a_real_sigint_leaves_the_last_whole_step(where, steps_done, monkeypatch
             armed.clear()
             signal.raise_signal(signal.SIGINT)
 
-    armed, draw = [], _decoding.draw
-    monkeypatch.setattr(_decoding, "draw", lambda *arguments: interrupt("sampling") or draw(*arguments))
+    armed, draw = [], _step.draw
+    monkeypatch.setattr(_step, "draw", lambda *arguments: interrupt("sampling") or draw(*arguments))
     session = tiny.session(judge=lambda completions: interrupt("judging") or tiny.letters(completions))
     session.model.model.layers[0].mlp.up_proj.weight.register_hook(lambda _: interrupt("backward"))
     session._loop.learner.optimizer.register_step_pre_hook(lambda *_: interrupt("optimizer"))

@@ -10,7 +10,7 @@ import pytest
 
 from odpo_kit import Callback, Session, attach
 from odpo_kit.hooks import _state
-from odpo_kit.sampling import _decoding
+from odpo_kit.sampling import _step
 from tests import tiny
 from tests.processes.test_two_processes import environment, free_port
 from tests.session.test_control import PauseAt, assert_same_run, straight, until
@@ -43,8 +43,8 @@ def test_a_signal_saves_the_last_whole_step_and_then_the_users_handler_runs(
         heard.append((number, session.status, names(tmp_path)))
 
     sent, heard = [], []
-    draw, save_file = _decoding.draw, _state.save_file
-    monkeypatch.setattr(_decoding, "draw", lambda *arguments: send("sampling") or draw(*arguments))
+    draw, save_file = _step.draw, _state.save_file
+    monkeypatch.setattr(_step, "draw", lambda *arguments: send("sampling") or draw(*arguments))
     monkeypatch.setattr(_state, "save_file", lambda *arguments: send("saving") or save_file(*arguments))
     judge = lambda completions: send("judging") or tiny.letters(completions)  # noqa: E731
     session = tiny.session(judge=judge, output_dir=tmp_path, save_steps=2)
