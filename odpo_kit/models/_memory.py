@@ -6,7 +6,7 @@
 __all__ = ['is_out_of_memory', 'explain', 'warn_if_beyond_main_memory']
 
 # %% ../../nbs/models/memory.ipynb #94564789
-import psutil  # type: ignore[import-untyped]
+import psutil
 import torch
 
 from ..errors import _warn

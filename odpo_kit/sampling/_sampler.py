@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..errors import ConfigError, DataError, _warn
+from ..errors import ConfigError, DataError
 from ..models._compute import Compute, device_of
 from ..models._loading import Model, Tokenizer
 from ..models._logps import check_ids
@@ -22,7 +22,7 @@ from ..models._processes import Processes
 from ..models._shards import gathered_in
 from ..models._tree import tree_serves
 from ._answers import as_lists, checked_completions, is_int_list
-from ._decoding import Compiler, decode_tree, most_rows
+from ._decoding import Compiler, decode_tree, most_rows, warn_of_no_compiling
 from ._drawing import Request, SampledTokens
 from ._fallback import decode_padded
 from ._params import SamplingParams, up_to_end
@@ -234,7 +234,7 @@ def _decode_within_memory(
     longest = max(len(request.ids) for request in requests) + params.max_new_tokens
     use_tree = tree_serves(model, longest)
     if compiler and not use_tree:
-        _warn("compile=True has no effect on this model, which is sampled by its own generate method.", "compile")
+        warn_of_no_compiling()
     cached_tokens = params.max_new_tokens if use_tree else longest  # the tree stores prompts once, for all rows
     rows = min(len(requests), most_rows(model, cached_tokens, compute))
     while True:

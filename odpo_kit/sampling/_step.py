@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..models._chains import Attend
 from ..models._compute import Compute, device_of
@@ -20,7 +20,7 @@ from ._blocks import ShortBody, can_shorten
 from ._cache import Cache, TokenAttention
 from ._drawing import Request, draw, penalized, seen_at_first
 from ._params import SamplingParams
-from ._products import prepare_products
+from ._products import Product, prepare_products
 
 # %% ../../nbs/sampling/step.ipynb #c4521621
 class Rows:
@@ -73,12 +73,14 @@ class Decoder:
             self.body = ShortBody(view, compute.dtype)
             shortened = set(view.base_model.layers)
         prepare_products(view, compute.dtype, centred=params.repetition_penalty == 1, done=shortened)
-        self._head = view.get_output_embeddings()
+        head = view.get_output_embeddings()
+        is_plain_head = type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks)
+        self._head: Product = head.forward if is_plain_head else head
+        self.is_short = bool(shortened) and is_plain_head  # a step then calls no layer of the model's own
 
     def _logits(self, states: Tensor) -> Tensor:
         with self.compute.autocast(self.device):
-            logits: Tensor = self._head(states)
-        return logits
+            return self._head(states)
 
     def read_prompts(self, requests: Sequence[Request], slots: int) -> tuple[Cache, Tensor]:
         """A cache that holds the prompts, and the logits of each row's first token."""

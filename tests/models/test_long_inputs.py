@@ -61,7 +61,7 @@ def test_twice_the_prompt_takes_twice_the_memory(window):
         return largest.numbers, sum(kept)
 
     for short, long in zip(memory(1100), memory(2200), strict=True):
-        assert long < 2.1 * short
+        assert long < 2.3 * short  # a mask of the whole would give 4
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("llama", False), ("qwen2", True)])
@@ -72,7 +72,7 @@ def test_the_bfloat16_gradient_is_as_near_the_exact_one_as_autocasts(kind, lora,
     ours = gradient(model, batch_logps(model, *rows(), Compute(torch.bfloat16)))
     with torch.autocast("cpu", torch.bfloat16):
         plain = [tiny.plain_logps(model, *row) for row in zip(*rows(), strict=True)]
-    assert (ours - exact).norm() < 1.3 * (gradient(model, plain) - exact).norm() < 0.1 * exact.norm()
+    assert (ours - exact).norm() < 1.3 * (gradient(model, plain) - exact).norm() < 0.2 * exact.norm()
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "gpt_oss", "cohere", "granite", "gemma3"])

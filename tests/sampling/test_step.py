@@ -62,7 +62,7 @@ def completions(sampler, model, prompts=PROMPTS, params=EVERY_OPTION):
 )
 def test_the_short_blocks_give_the_models_own_logits(kind, config, dtype, lora, tolerance):
     model = trained_looking(kind, **config)
-    model = with_lora(model) if lora else model
+    model = with_lora(model, lora_alpha=3) if lora else model
     decoder, cache, rows, params = begun(model, dtype)
     assert isinstance(decoder.body, ShortBody)
     for _ in range(8):  # past the window, in the prompt and in the slots
@@ -143,7 +143,8 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.calls.append((func, torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.shape, args)))
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+        by_number = func is torch.ops.aten.index.Tensor and torch.bool not in [getattr(t, "dtype", 0) for t in args[1]]
+        if not by_number and {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
             self.waits.append(func)
         return func(*args, **(kwargs or {}))
 
@@ -154,7 +155,7 @@ def watched(work):
     return operations.calls, reads.found + operations.waits
 
 
-@pytest.mark.parametrize(("kind", "config"), [("llama", {}), ("gpt2", {}), *WINDOWED[1:]])
+@pytest.mark.parametrize(("kind", "config"), [("llama", {}), *WINDOWED[1:]])
 def test_the_step_reads_no_value_and_does_the_same_for_every_token(kind, config):
     arguments = begun(with_lora(tiny.model(kind, **config)), torch.bfloat16)
     first, waits = watched(lambda: step(*arguments))
@@ -175,7 +176,7 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::odpo_kit.errors.OdpoWarning")
+@pytest.mark.filterwarnings("error:The compiled")
 @pytest.mark.parametrize(("kind", "config"), [("llama", {}), *WINDOWED[1:]])
 def test_one_graph_serves_every_token_batch_and_update(kind, config, graphs):
     sampler = TorchSampler(compile=True)
@@ -187,7 +188,7 @@ def test_one_graph_serves_every_token_batch_and_update(kind, config, graphs):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::odpo_kit.errors.OdpoWarning")
+@pytest.mark.filterwarnings("error:The compiled")
 @pytest.mark.parametrize("cpu_kernels", ["avx512"], indirect=True)
 def test_a_run_with_the_real_compiler_is_the_plain_run(cpu_kernels):
     torch.compiler.reset()
@@ -227,5 +228,6 @@ def test_a_faulty_compiled_step_is_dropped_with_one_warning(faulty, reason, monk
 def test_compile_is_refused_or_named_where_it_cannot_apply():
     with pytest.raises(ConfigError, match="True or False"):
         TorchSampler(compile="max-autotune")
-    with pytest.warns(OdpoWarning, match="no effect on this model"):
-        completions(TorchSampler(compile=True), tiny.model("bloom"))
+    for kind in ("bloom", "gpt2"):
+        with pytest.warns(OdpoWarning, match="no effect on this model"):
+            completions(TorchSampler(compile=True), tiny.model(kind))
