@@ -158,7 +158,7 @@ def bytes_per_token(model: Model, compute: Compute) -> int:
     width: int = getattr(config, "hidden_size", 4096)
     layers: int = getattr(config, "num_hidden_layers", 32)
     # For each unit of width in a layer. Linear attention keeps many float32 tensors, and a checkpoint only its input.
-    per_layer = 240 if "linear_attention" in (getattr(config, "layer_types", None) or ()) else 80
+    per_layer = 320 if "linear_attention" in (getattr(config, "layer_types", None) or ()) else 80
     kept = width * (4 * layers + per_layer) if compute.checkpointing else width * per_layer * layers
     if not tree_serves(model, 1) and not can_tap(model, compute):
         kept += 12 * config.vocab_size  # the model's own forward makes all the logits

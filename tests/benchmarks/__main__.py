@@ -1,39 +1,36 @@
-"""This kit beside TRL, on the CPU: python -m tests.benchmarks [steps] [best] [target] [offline] [scale]
+"""This kit beside its release and TRL, on the CPU: python -m tests.benchmarks [PART ...]
 
-Every run is a fresh process, one at a time. The first step is dropped and the median of the rest is taken.
+The parts are named at the end of this file. nbs/reference/performance.qmd has the workloads and the method.
 """
 
-import json
-import subprocess
 import sys
 import time
-from statistics import fmean, median
+from statistics import fmean
 
 import torch
 
 from odpo_kit.models._hardware import dtype_name, pick_dtype
 from odpo_kit.models._linear import product
 from tests.benchmarks.sides import reached
+from tests.benchmarks.turns import in_turns, typical
 
 PATIENCE = 3.3  # TRL is stopped after this many times the mean time that the kit took to the target
-STAGES = ("time/sample", "time/judge", "time/update")
+AUTO = dtype_name(pick_dtype("auto", torch.device("cpu")))
+TRL_STEPS = 4
+
+
+def spec(side, workload, steps, **options):
+    return dict(side=side, workload=workload, steps=steps, **options)
 
 
 def measure(side, workload, steps, **options):
-    spec = json.dumps(dict(side=side, workload=workload, steps=steps, **options))
-    done = subprocess.run([sys.executable, "-m", "tests.benchmarks.sides", spec], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr[-3000:])
-    result = json.loads(done.stdout.splitlines()[-1])
-    later = result["log"][1:]
-    return result | {
-        name: median(row[name] for row in later) for name in ("seconds", *STAGES) if later and name in later[0]
-    }
+    return in_turns(spec(side, workload, steps, **options))[0]
 
 
-def peak_rate():
-    """Float32 operations a second in the fastest of some large matrix products, by either of torch's libraries."""
-    square, best = torch.randn(2048, 2048), float("inf")
+def peak_rate(precision):
+    """Operations a second in the fastest of some large matrix products, by either of torch's libraries."""
+    square = torch.randn(2048, 2048).to(getattr(torch, precision))
+    best = float("inf")
     for multiply in [torch.mm, product] * 12:
         began = time.perf_counter()
         multiply(square, square)
@@ -41,34 +38,88 @@ def peak_rate():
     return 2 * 2048**3 / best
 
 
-def side_by_side(workload, steps, precision="float32"):
-    ours, theirs = (measure(side, workload, steps, precision=precision) for side in ("kit", "trl"))
-    stages = ", ".join(f"{name[5:]} {ours[name]:.1f}" for name in STAGES if name in ours)
-    share = f"{ours['flops'] / ours['seconds'] / PEAK:.0%} of peak; " * (precision == "float32")
-    print(
-        f"{workload}, {precision}: {ours['seconds']:.1f} s against {theirs['seconds']:.1f} s, "
-        f"{theirs['seconds'] / ours['seconds']:.2f}× as fast; {ours['gigabytes']:.2f} GB against "
-        f"{theirs['gigabytes']:.2f} GB, {ours['gigabytes'] / theirs['gigabytes']:.2f}× the memory; {stages}; "
-        f"{share}models held: {ours['models']}",
-        flush=True,
-    )
+def stages(result):
+    names = [name for name in ("time/sample", "time/judge", "time/update") if name in result["log"][-1]]
+    return "".join(f", {name[5:]} {typical(result, name):.2f}" for name in names)
 
 
-def steps(precision="float32"):
-    for workload, count in (("chat", 6), ("reviews", 6), ("short chat", 4)):
-        side_by_side(workload, count, precision)
+def side_by_side(workload, steps, precision, others=("release", "trl")):
+    specs = [spec(side, workload, TRL_STEPS if side == "trl" else steps, precision=precision) for side in others]
+    ours, *theirs = in_turns(spec("kit", workload, steps, precision=precision), *specs)
+    print(f"{workload}, {precision}: {typical(ours):.2f} s{stages(ours)}; {ours['gigabytes']:.2f} GB")
+    if ours["flops"] and workload != "padded":
+        print(f"  the update runs at {ours['flops'] / typical(ours, 'time/update') / peak_rate(precision):.0%} of peak")
+    for side, other in zip(others, theirs, strict=True):
+        ratios = f"{typical(other) / typical(ours):.2f}× as fast, in {ours['gigabytes'] / other['gigabytes']:.2f}"
+        print(f"  {side}: {typical(other):.2f} s{stages(other)}; {other['gigabytes']:.2f} GB. The kit: {ratios} of it")
+        if side == "release":
+            print(f"  sampling: {typical(other, 'time/sample') / typical(ours, 'time/sample'):.2f}× as fast")
+    sys.stdout.flush()
 
 
 def best():
-    if (precision := dtype_name(pick_dtype("auto", torch.device("cpu")))) == "float32":
-        print("float32 is this machine's best precision.")
-    else:
-        steps(precision)
+    for workload, count in (("reviews", 9), ("short chat", 9), ("chat", 7), ("long answers", 5)):
+        side_by_side(workload, count, AUTO)
+
+
+def steps():
+    for workload, count in (("reviews", 7), ("short chat", 5), ("chat", 5)):
+        side_by_side(workload, count, "float32")
+
+
+def padded():
+    side_by_side("padded", 5, AUTO)
+
+
+def groups():
+    side_by_side("groups", 5, AUTO, others=["trl"])
 
 
 def offline():
     for loss in ("dpo", "orpo"):
-        side_by_side(loss, 3)
+        side_by_side(loss, 4, "float32", others=["trl"])
+
+
+def slow_judge():
+    """Not in turns: a judge that looks ahead would go on while the other side works."""
+    sleep = typical(measure("kit", "reviews", 7, precision=AUTO))
+    waiting, ahead = (measure("kit", "reviews", 12, precision=AUTO, sleep=sleep, lookahead=lag) for lag in (0, 1))
+    print(
+        f"a judge that sleeps {sleep:.2f} s: a step takes {typical(waiting):.2f} s, and {typical(ahead):.2f} s with "
+        f"lookahead=1, which is {typical(ahead) / typical(waiting):.2f} of it",
+        flush=True,
+    )
+
+
+def staleness():
+    """What learning from the samples of one step ago costs."""
+    for seed in range(3):
+        for lag in (0, 1):
+            log = measure("kit", "reviews", 20, precision=AUTO, seed=seed, lookahead=lag)["log"]
+            means = [fmean(row["objective/scores"] for row in log[start : start + 5]) for start in range(0, 20, 5)]
+            print(f"seed {seed}, lookahead={lag}: reward by five steps", *(f"{mean:.1f}" for mean in means), flush=True)
+
+
+def long_prompts():
+    for side, tokens, is_padded in [
+        ("kit", 16, False),
+        ("kit", 8192, False),
+        ("kit", 8192, True),
+        ("release", 8192, False),
+        ("kit", 32000, False),
+    ]:
+        result = measure(side, "long prompt", 1, tokens=tokens, padded=is_padded)
+        name = f"{side}, one prompt of {tokens:,} tokens{', padded' if is_padded else ''}"
+        print(f"{name}: {result['log'][0]['seconds']:.1f} s, {result['gigabytes']:.3f} GB", flush=True)
+
+
+def compiled():
+    plain, fast = in_turns(*(spec("kit", "short chat", 6, precision=AUTO, compile=on) for on in (False, True)))
+    print(
+        f"sampling on short chat: {typical(plain, 'time/sample'):.2f} s, and {typical(fast, 'time/sample'):.2f} s "
+        f"compiled, after {fast['log'][0]['time/sample']:.0f} s for the first batch",
+        flush=True,
+    )
 
 
 def to_target(side, seed, **options):
@@ -93,9 +144,9 @@ def target():
 
 
 def scale():
-    small, large = (measure("kit", "reviews", count, batch_size=size) for count, size in ((4, 8), (2, 80)))
+    small, large = (measure("kit", "reviews", count, batch_size=size) for count, size in ((5, 8), (3, 80)))
     print(
-        f"ten times the batch: {large['seconds'] / small['seconds']:.1f}× the time, "
+        f"ten times the batch: {typical(large) / typical(small):.1f}× the time, "
         f"{large['gigabytes']:.2f} GB against {small['gigabytes']:.2f} GB",
         flush=True,
     )
@@ -119,8 +170,8 @@ def scale():
         print(f"from Session(...) to the first step, {name}: {time.perf_counter() - began:.1f} s", flush=True)
 
 
-PEAK = peak_rate()
-print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, peak {PEAK / 1e9:.0f} GFLOPS", flush=True)
-PARTS = {"steps": steps, "best": best, "offline": offline, "scale": scale, "target": target}
-for part in sys.argv[1:] or PARTS:
-    PARTS[part]()
+print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, precision='auto' is {AUTO}", flush=True)
+PARTS = [best, padded, groups, slow_judge, staleness, long_prompts, compiled, steps, offline, scale, target]
+BY_NAME = {part.__name__: part for part in PARTS}
+for name in sys.argv[1:] or BY_NAME:
+    BY_NAME[name]()

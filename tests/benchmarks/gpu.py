@@ -1,10 +1,12 @@
-"""A randomly initialised Llama of 1.2B weights on one GPU, beside TRL. Nothing is downloaded."""
+"""A randomly initialised Llama of 1.2B weights on one GPU, beside the release and TRL. Nothing is downloaded."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from statistics import median
 
 import torch
@@ -13,6 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tests import tiny
 from tests.benchmarks.sides import SHARED, Stopwatch, chats
+from tests.benchmarks.turns import ROOT, release_folder
 
 STEPS, BATCH, NEW_TOKENS = 4, 32, 64
 SHAPE = dict(
@@ -35,13 +38,15 @@ def measure(side, lora):
     def reward(completion_ids, **_):
         return [float(sum(ids) % 1000) for ids in completion_ids]
 
-    if side == "kit":
+    if side != "trl":
         from odpo_kit import Session
+        from odpo_kit.sampling import TorchSampler
 
-        session, log = (
-            Session(model, rows, reward, tokenizer=tokenizer, peft_config=adapter, batch_size=BATCH, **options),
-            [],
-        )
+        if side == "compiled":
+            warnings.filterwarnings("error", "The compiled")  # or the plain step would be timed
+            options["sampler"] = TorchSampler(compile=True)
+        session = Session(model, rows, reward, tokenizer=tokenizer, peft_config=adapter, batch_size=BATCH, **options)
+        log = []
         for _ in range(STEPS):
             began = time.perf_counter()
             metrics = session.step().metrics
@@ -71,6 +76,7 @@ def measure(side, lora):
     figures = {
         name: round(median(row[name] for row in log[1:]), 2) for name in log[0] if name.startswith(("seconds", "time/"))
     }
+    figures["first step"] = round(log[0]["seconds"], 1)
     return figures | {"first loss": round(log[0]["loss"], 6), "GB": round(torch.cuda.max_memory_allocated() / 1e9, 1)}
 
 
@@ -79,8 +85,9 @@ if __name__ == "__main__" and sys.argv[1:]:
 elif __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bfloat16; {BATCH} × 2 × {NEW_TOKENS} tokens")
     for kind in ("full", "lora"):
-        for side in ("kit", "trl"):
-            done = subprocess.run(
-                [sys.executable, "-m", "tests.benchmarks.gpu", side, kind], capture_output=True, text=True
-            )
+        for side in ("kit", "compiled", "release", "trl"):
+            home = release_folder().name if side == "release" else ROOT
+            command = [sys.executable, "-P", "-m", "tests.benchmarks.gpu", side, kind]
+            environment = os.environ | {"PYTHONPATH": f"{home}{os.pathsep}{ROOT}"}
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
             print(kind, side, done.stdout.splitlines()[-1] if done.returncode == 0 else done.stderr[-1500:], flush=True)

@@ -10,6 +10,7 @@ import resource
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from statistics import fmean
 
@@ -111,18 +112,15 @@ def reached(rewards, target):
     return target is not None and len(rewards) >= 5 and fmean(rewards[-5:]) >= target
 
 
-def kit(name, steps, seed, precision, target, batch_size, at_least=0, sleep=0, compile=False, lora=False, **more):
-    from peft import LoraConfig
-
+def kit(name, steps, seed, precision, target, batch_size, at_least=0, sleep=0, compile=False, **more):
     from odpo_kit import Session
     from odpo_kit.sampling import TorchSampler
 
     model, rows, reward, options = workload(name)
     options = SHARED | options | more | dict(seed=seed, precision=precision, batch_size=batch_size, device="cpu")
     if compile:
+        warnings.filterwarnings("error", "The compiled|compile=True")  # or the plain step would be timed
         options["sampler"] = TorchSampler(compile=True)
-    if lora:
-        options["peft_config"] = LoraConfig(r=16, target_modules="all-linear")
     loss_type = {"orpo": "orpo", "groups": "grpo"}.get(name, "sigmoid")
     session = Session(model, rows, sleeping(reward, sleep) if sleep else reward, loss_type=loss_type, **options)
     log, hit = [], False
@@ -132,7 +130,22 @@ def kit(name, steps, seed, precision, target, batch_size, at_least=0, sleep=0, c
         log.append(session.step().metrics | {"seconds": time.perf_counter() - began})
         hit = hit or reached([row.get("objective/scores") for row in log], target)
     models = [model for model in (session.model, session.ref_model) if model is not None]
-    return log, {"models": len(models), "package": sys.modules["odpo_kit"].__file__}
+    return log, {"models": len(models), "package": sys.modules["odpo_kit"].__file__, "flops": flops(session)}
+
+
+def flops(session):
+    """Arithmetic of the linear layers in an online update, with shared starts counted once."""
+    from odpo_kit.models._tree import Tree
+
+    if session.judge is None:
+        return None
+    frame = session.sample(max_new_tokens=1).to_frame()
+    shared = len(Tree.of(list(frame.prompt_ids)).tokens)
+    written = len(frame) * session.history["completions/mean_length"].mean()
+    head = session.model.get_output_embeddings().weight.numel()
+    body = sum(weight.numel() for weight in session.model.parameters() if weight.ndim == 2) - head
+    passes = 3 + (session.ref_model is not None)  # forward, and backward twice that
+    return 2 * passes * (body * (shared + written) + head * written)
 
 
 def long_prompt(tokens, padded=False):
@@ -145,7 +158,7 @@ def long_prompt(tokens, padded=False):
     session = tiny.session(model, ["~" * tokens], batch_size=1, max_length=2**16, precision="auto")
     began = time.perf_counter()
     step = session.step()
-    assert len(step.samples.to_frame().prompt_ids[0]) == tokens
+    assert len(step.samples.to_frame().prompt_ids[0]) == tokens and step.metrics["grad_norm"] > 0
     return [{"seconds": time.perf_counter() - began}], {"package": sys.modules["odpo_kit"].__file__}
 
 
@@ -171,8 +184,10 @@ def trl(name, steps, seed, precision, target, batch_size, give_up=math.inf):
     from datasets import Dataset
 
     model_id, rows, reward, options = workload(name)
-    model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(model_id, padding_side="left" if reward else "right")
+    model = model_id if name == "padded" else AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(
+        options.pop("tokenizer", model_id), padding_side="left" if reward else "right"
+    )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     options |= dict(
         use_cpu=True, bf16=precision == "bfloat16", gradient_checkpointing=False, seed=seed, max_steps=steps

@@ -8,8 +8,10 @@ import torch
 from peft import LoraConfig
 
 from odpo_kit import BEMACallback, RewardModel, Session, SyncRefModelCallback
+from odpo_kit.models import _tree
 from odpo_kit.models._compute import Compute
 from odpo_kit.models._logps import batch_logps
+from odpo_kit.sampling import SamplingParams, TorchSampler
 from tests import tiny
 from tests.judging.test_rewards import classifier
 from tests.models.test_logps import FAST, PLAIN, assert_equals_plain, rows
@@ -98,3 +100,22 @@ def test_really_running_out_of_memory_halves_the_pass():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert metrics["pairs/used"] == 64 and run._loop._micro_batcher.halvings > 0
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_chains_give_the_row_by_row_logps_and_gradients(window, monkeypatch):
+    monkeypatch.setattr(_tree, "_DEEP", 0)
+    assert_equals_plain(tiny.model("mistral", sliding_window=window).cuda())
+
+
+@pytest.mark.filterwarnings("error:The compiled")
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
+def test_a_cuda_graph_draws_the_tokens_of_the_cpu(kind):
+    sampler = TorchSampler(compile=True)
+    params = SamplingParams(max_new_tokens=20, top_k=10, stop_ids=frozenset(range(20)))
+    for seed, prompts in enumerate([[[5, 6, 7], [5, 6], [9]], [[3] * 12, [4] * 7]]):
+        model = tiny.model(kind, seed=seed)
+        seeds = list(range(len(prompts)))
+        expected = TorchSampler().generate(model, prompts, params, seeds)
+        assert TorchSampler().generate(model.cuda(), prompts, params, seeds) == expected
+        assert sampler.generate(model, prompts, params, seeds) == expected
