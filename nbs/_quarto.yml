@@ -28,5 +28,6 @@ website:
       - {text: Options, href: reference/options.qmd}
       - {text: API, href: reference/api.qmd}
       - {text: Results, href: results.ipynb}
+      - {text: Source, href: reference/architecture.qmd}
 
 metadata-files: [nbdev.yml, sidebar.yml]

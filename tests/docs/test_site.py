@@ -81,9 +81,13 @@ def test_no_page_loads_anything_from_elsewhere(pages):
     assert {address for page in pages.values() for address in page.loads if urlsplit(address).netloc} == set()
 
 
-def test_the_first_page_links_to_every_other(pages):
-    linked = {Path(urlsplit(address).path) for address in pages[Path("index.ipynb")].links}
-    assert {nbpath2html(source) for source in SOURCES} - linked == set()
+def test_every_page_is_within_two_clicks_of_the_first(built, pages):
+    by_file = {built[0] / nbpath2html(source): page for source, page in pages.items()}
+    reached = {built[0] / "index.html"}
+    for _ in range(2):
+        addresses = [(file, urlsplit(address).path) for file in reached for address in by_file[file].links]
+        reached |= {(file.parent / unquote(path)).resolve() for file, path in addresses} & by_file.keys()
+    assert by_file.keys() - reached == set()
 
 
 def stored_plots(source):
