@@ -25,6 +25,7 @@ website:
           - reference/restarts.qmd
           - reference/run_files.qmd
           - reference/replay.qmd
+          - reference/lookahead.qmd
           - reference/vllm.qmd
           - reference/scaling.qmd
           - reference/performance.qmd

@@ -70,6 +70,7 @@ _RULES = {
     "min_p": _number("from 0 to 1", lambda v: 0 <= v <= 1),
     "stop_strings": _Rule("a string that is not empty, or a list of them", _are_stops),
     "repetition_penalty": _POSITIVE,
+    "lookahead": _number("0 or 1", lambda v: v in (0, 1) and isinstance(v, Integral)),
     "eval_seed": _whole(0).or_none(),
     **dict.fromkeys(["desirable_weight", "undesirable_weight"], _NOT_NEGATIVE),
     "label_smoothing": _number("at least 0 and below 0.5", lambda v: 0 <= v < 0.5),
@@ -168,6 +169,7 @@ class Config(_KnowsNames):
         max_new_tokens: The longest completion, its stop token included.
         missing_eos_penalty: Subtracted in training from the score of a completion that did not stop.
         chat_template_kwargs: Keywords for the chat template, such as `{"enable_thinking": False}`.
+        lookahead: 1 samples the next batch before this update, so that the judge or a vLLM server works meanwhile.
         max_length: Tokens of prompt and completion together.
         max_prompt_length: A further limit on the prompt.
         max_completion_length: A limit on stored and hand-made answers.
@@ -222,6 +224,7 @@ class Config(_KnowsNames):
     max_new_tokens: int = 64
     missing_eos_penalty: float | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    lookahead: int = 0
     # lengths
     max_length: int = 512
     max_prompt_length: int | None = None
@@ -314,7 +317,7 @@ _PACE = ("learning_rate", "max_grad_norm", "batch_size", "micro_batch_size", "ma
 _EVALUATION = (*_GENERATION, *_LENGTHS, "seed")
 _SAMPLING = (*_EVALUATION, "num_generations")
 _ROWS = (*_LENGTHS, "max_completion_length", "overlong")
-_LIVE = (*_LOSS, *_GENERATION, *_ROWS, "num_generations", "missing_eos_penalty", *_PACE)
+_LIVE = (*_LOSS, *_GENERATION, *_ROWS, "num_generations", "missing_eos_penalty", "lookahead", *_PACE)
 
 
 def _changed(config: Config, options: Mapping[str, Any], allowed: Sequence[str]) -> Config:

@@ -165,6 +165,7 @@ class GroupBatch:
         labels: True for a chosen or desirable answer, or one that scores above its group's mean.
         columns: The other columns of the prompt's row.
         beta: This step's β.
+        old_logps: `logps` under the weights that sampled, with no gradient. They differ only with `lookahead`.
 
     Example:
         def reinforce(group):
@@ -182,6 +183,7 @@ class GroupBatch:
     labels: Tensor
     columns: Mapping[str, Any]
     beta: float
+    old_logps: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,9 @@ def _changes(settings: Mapping[str, Any], resolved: Path) -> dict[str, str]:
     """What differs from the last start, by key."""
     if not resolved.exists():
         return {}
-    before = read_yaml(resolved.read_bytes(), resolved.name)
-    now = read_yaml(yaml_text(dict(settings)), resolved.name)
+    defaults = read_yaml(yaml_text(vars(Config())), resolved.name)  # the file may be older than some options
+    before = defaults | read_yaml(resolved.read_bytes(), resolved.name)
+    now = defaults | read_yaml(yaml_text(dict(settings)), resolved.name)
     keys = [key for key in ("judge", "callbacks", "epochs", *_ALL_OPTIONS) if key not in _NEUTRAL]
     return {key: f"{before.get(key)!r} → {now.get(key)!r}" for key in keys if before.get(key) != now.get(key)}
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 # %% ../../nbs/history/journal.ipynb #4e74bd7e
-Kind = Literal["begin", "options", "update", "sync", "callback", "outside", "branch"]
+Kind = Literal["begin", "options", "update", "pending", "sync", "callback", "outside", "branch"]
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,8 @@ def _policy_metrics(scores: Sequence[ScoredGroup], beta: float) -> Metrics:
     ]
     gaps = []
     for completion, tokens in both:
-        gaps += [abs(ours - theirs) for ours, theirs in zip(tokens.logps, completion.engine_logps or (), strict=False)]
+        when_sampled = completion.old_logps or tokens.logps
+        gaps += [abs(ours - theirs) for ours, theirs in zip(when_sampled, completion.engine_logps or (), strict=False)]
     return _means(
         {
             "objective/kl": [ratio for _, ratio in ratios],

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
+from ._background import in_line
 from ._interface import Judge, needs_person
 from ._recipes import judge_identity
 
@@ -34,9 +35,14 @@ def consulting(consult: Consult | None) -> Iterator[None]:
 
 def consulted(judge: Judge, question: object, ask: Callable[[], Answer]) -> Answer:
     """What `ask` returns, or has returned before. The question and the answer are JSON values."""
+
+    def ask_in_line() -> Answer:
+        with in_line(judge):
+            return ask()
+
     consult = CONSULT.get()
     if consult is None or needs_person(judge):  # a person's labels are kept anyway
-        return ask()
+        return ask_in_line()
     text = json.dumps([judge_identity(judge), question], default=str, skipkeys=True)
     with consulting(None):
-        return cast(Answer, consult(hashlib.sha256(text.encode()).hexdigest()[:24], ask))
+        return cast(Answer, consult(hashlib.sha256(text.encode()).hexdigest()[:24], ask_in_line))

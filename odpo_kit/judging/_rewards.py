@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from inspect import Parameter, signature
+from inspect import Parameter, iscoroutinefunction, signature
 from itertools import groupby
 from numbers import Real
 from typing import Any, Protocol
@@ -156,21 +156,24 @@ def errors_of(who: str) -> Iterator[None]:
         raise JudgeError(f"{who} raised {error!r}. Mend it and pass it to session.set(judge=...).") from error
 
 
+def _is_async(reward: Reward) -> bool:
+    return iscoroutinefunction(reward) or iscoroutinefunction(type(reward).__call__)
+
+
 def call_rewards(rewards: Sequence[Reward], offered: Mapping[str, Any]) -> list[list[Score]]:
-    """Each reward's checked score for each completion."""
+    """Each reward's checked score for each completion. The async ones begin first, and wait while the others work."""
+    names = [f"The reward {name_of(reward)}" for reward in rewards]
     with ExitStack() as at_exit:
-        started = []
-        for reward in rewards:
-            who = f"The reward {name_of(reward)}"
+        futures = {}
+        for index, reward in sorted(enumerate(rewards), key=lambda each: not _is_async(each[1])):
             positional, keywords = arguments_for(reward, offered)
-            with errors_of(who):
-                future = as_future(reward(*positional, **keywords))
-            at_exit.callback(future.cancel)
-            started.append((who, future))
+            with errors_of(names[index]):
+                futures[index] = as_future(reward(*positional, **keywords))
+            at_exit.callback(futures[index].cancel)
         scores = []
-        for who, future in started:
+        for index, who in enumerate(names):
             with errors_of(who):
-                answer = future.result()
+                answer = futures[index].result()
             scores.append(checked_scores(answer, len(offered["completions"]), who, "completion"))
         return scores
 

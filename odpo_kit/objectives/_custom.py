@@ -64,6 +64,7 @@ def on_group(function: GroupLoss, group: Logps, beta: float, config: Config) -> 
         labels=group.labels,
         columns=copy.deepcopy(group.columns[0]),
         beta=beta,
+        old_logps=group.old_tokens,
     )
     wanted = "one value per completion, or a single value"
     loss, metrics = _checked(function(batch), [(len(group.tokens),), ()], wanted)

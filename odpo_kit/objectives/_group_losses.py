@@ -36,12 +36,17 @@ def best_alone(config: Config, scores: Sequence[float]) -> list[float]:
     return [(score == best) / scores.count(best) for score in scores]
 
 # %% ../../nbs/objectives/group_losses.ipynb #d8acbe56
-def _ratio(logps: Tensor) -> Tensor:
-    return torch.exp(logps - logps.detach())
+_CLIP = 0.2
+
+
+def _clipped(log_ratio: Tensor, advantages: Tensor) -> Tensor:
+    ratio = torch.exp(log_ratio)
+    is_held = torch.where(advantages > 0, ratio > 1 + _CLIP, ratio < 1 - _CLIP)  # where the clipped term is the lesser
+    return -advantages * torch.where(is_held, ratio.clamp(1 - _CLIP, 1 + _CLIP), ratio)
 
 
 def grpo(group: Logps, beta: float, config: Config) -> Loss:
-    per_token = -group.advantages[:, None] * _ratio(group.tokens)
+    per_token = _clipped(group.tokens - group.old_tokens, group.advantages[:, None])
     if beta and group.ref_tokens is not None:
         gap = group.ref_tokens - group.tokens
         per_token = per_token + beta * (torch.expm1(gap) - gap)
@@ -53,7 +58,7 @@ def rloo(group: Logps, beta: float, config: Config) -> Loss:
     if beta:
         penalties = above_the_others(config, (beta * group.log_ratio).tolist())
         advantages = advantages - advantages.new_tensor(penalties)
-    return -(advantages * _ratio(group.logp)).sum()
+    return _clipped(group.logp - group.old_tokens.sum(1), advantages).sum()
 
 
 def best_of_n(group: Logps, beta: float, config: Config) -> Loss:

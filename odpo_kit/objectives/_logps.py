@@ -56,6 +56,14 @@ class Logps:
         return self._total(self.ref_tokens)
 
     @property
+    def old_tokens(self) -> Tensor:
+        """`tokens` under the weights that sampled, with no gradient."""
+        rows = [completion.old_logps for completion in self.completions]
+        if None in rows:
+            return self.tokens.detach()
+        return pad_sequence([self.tokens.new_tensor(row) for row in rows], batch_first=True).masked_fill(~self.mask, 0)
+
+    @property
     def log_ratio(self) -> Tensor:
         return self.logp - self.ref_logp
 

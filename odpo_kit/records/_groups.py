@@ -50,6 +50,7 @@ class Completion:
     advantage: float | None = None  # its weight in a loss on groups
     index: int | None = None  # which of its prompt's samples it is
     ref_logps: list[float] | None = None  # the reference's log-probs of its ids, once they have been computed
+    old_logps: list[float] | None = None  # the policy's under the weights that sampled it, if those have moved since
 
     @property
     def length(self) -> int:

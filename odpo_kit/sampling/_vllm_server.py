@@ -14,6 +14,8 @@ import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +32,7 @@ from ..models._loading import Model, Tokenizer
 from ..models._processes import Processes
 from ._drawing import Request, SampledTokens
 from ._engine_weights import Weights, check_servable, plain_config, streaming
+from ._generator import Underway
 from ._params import SamplingParams
 from ._sampler import BuiltInSampler, SessionCall, generate_checked
 from ._vllm_client import Client, base_url
@@ -274,20 +277,46 @@ class VLLMServerSampler(BuiltInSampler):
     def _check(self, model: Model, tokenizer: Tokenizer, processes: Processes) -> None:
         processes.on_main(lambda: self.check(model, tokenizer))
 
-    def _draw(
-        self, model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, processes: Processes
-    ) -> list[SampledTokens]:
+    def _send_weights(self, model: Model, processes: Processes) -> None:
+        """See that the server has the weights of `model`. The caller holds the turn with the server."""
+
         def send(served: _Served) -> None:
             with streaming(model, served.untied) as weights:
                 if processes.is_main:
                     self._engine.load(model, weights, served)
 
+        if not processes.on_main(lambda: self._engine.holds(model)):
+            served = processes.on_main(lambda: self._engine.served(model))
+            processes.each(lambda: send(served))
+
+    def _draw(
+        self, model: Model, requests: Sequence[Request], params: SamplingParams, compute: Compute, processes: Processes
+    ) -> list[SampledTokens]:
         check_not_nested(self)
         with _TURNS[self._client.url]:
-            if not processes.on_main(lambda: self._engine.holds(model)):
-                served = processes.on_main(lambda: self._engine.served(model))
-                processes.each(lambda: send(served))
+            self._send_weights(model, processes)
             return processes.on_main(lambda: self._engine.draw(requests, params))
+
+    def _begin(
+        self, model: Model, requests: Sequence[Request], params: SamplingParams, processes: Processes
+    ) -> Underway[list[SampledTokens]] | None:
+        if getattr(self.generate, "__func__", None) is not BuiltInSampler.generate:  # a subclass may read the model
+            return None
+        drawn: Future[list[SampledTokens]] = Future()
+
+        def draw(turn: ExitStack) -> None:
+            with turn:
+                try:
+                    drawn.set_result(self._engine.draw(requests, params))
+                except BaseException as error:
+                    drawn.set_exception(error)
+
+        with ExitStack() as turn:
+            turn.enter_context(_TURNS[self._client.url])
+            self._send_weights(model, processes)
+            if processes.is_main:
+                threading.Thread(target=draw, args=[turn.pop_all()], name="odpo_kit server", daemon=True).start()
+        return Underway(lambda: processes.on_main(drawn.done), lambda: processes.on_main(drawn.result))
 
     def _share_out(
         self, model: Model, requests: Sequence[Request], params: SamplingParams, call: SessionCall

@@ -30,6 +30,7 @@ from ..models._processes import Processes
 from ..models._provenance import Weights, own_weights
 from ..models._shards import collected
 from ..records._groups import Batch
+from ._lookahead import Lookahead
 from ._recorder import Recorder
 from ..storage._archive import Archive
 from ..storage._folder import RunFolder
@@ -65,6 +66,7 @@ class Assembly:
         self.loop.find_start_in(partial(_kept_start, parts.loop.models.policy, parts.history, parts.archive))
         self.recorder = Recorder(parts)
         self.store = RunStore(parts, identity)
+        self.lookahead = Lookahead(parts, self.recorder, self.store)
         self.evaluator = Evaluator(parts.loop)
         self.watches: Mapping[str, Callable[[Run], float]] = {}  # by the name of their column
         self._unjudged: tuple[object, Batch] | None = None

@@ -19,6 +19,7 @@ from ..judging._rewards import name_of
 from ..models._changes import Stamp
 from ..objectives._table import objective_of
 from ._assembly import Assembly, check_outputs
+from ._waiting import Patience
 from ..storage._archive import Archive, InMemory, KeptState
 from ..storage._parts import RunIdentity
 from ..training._building import check_reference, edited_setup
@@ -124,6 +125,7 @@ def rewind(assembly: Assembly, target: object) -> list[str]:
         warnings = _rewind_to_snapshot(assembly, target)
     else:
         warnings = _rewind_to_step(assembly, target)
+    assembly.lookahead.forget_others()
     if sampler is not assembly.loop.setup.sampler:
         sampler.close()
     assembly.history.event("note", "rewind", f"Rewound from step {left} to step {assembly.history.step}.")
@@ -150,7 +152,8 @@ def fork(assembly: Assembly, step: int | None, options: Mapping[str, Any]) -> tu
     if replay:
         replay.run(loop, callbacks)
     history = History(replay.history if replay else parts.history.snapshot())
-    history.note_edits(loop.setup.values(), setup.values())
+    before = loop.setup
+    history.note_edits(before.values(), setup.values())
     loop.edit(setup)
     own = replace(
         parts, loop=loop, history=history, callbacks=callbacks, code=parts.code.copy(), labels=parts.labels.copy()
@@ -158,6 +161,9 @@ def fork(assembly: Assembly, step: int | None, options: Mapping[str, Any]) -> tu
     forked = Assembly(own, RunIdentity())
     forked.watches = assembly.watches
     forked.recorder.note_branch()
+    if replay is None:
+        forked.lookahead.inherit(assembly.lookahead)
+    forked.lookahead.hand_over(before, setup, Patience().wait_for)
     return forked, replay.warnings if replay else []
 
 

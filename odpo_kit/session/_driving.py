@@ -124,17 +124,18 @@ class Drive:
 
     def _step(self, stepper: Stepper) -> Step | None:
         """The next step; None while the run is paused or waits for a person."""
-        queue = label_queue(self.assembly.loop.judge)
+        loop = self.assembly.loop
+        queue = label_queue(loop.judge)
         unlabelled = self.control.status == "waiting" and queue is not None and not queue.ready()
         if self.control.status == "paused" or unlabelled:
             return None
         try:
-            batch = stepper.next_batch()
+            batch, following = stepper.prepare(is_last=self.goal.last_step(loop) == loop.step + 1)
         except Waiting:
             self.control.report("waiting")
             return None
         self.control.report("running")
-        return stepper.advance(batch)
+        return stepper.advance(batch, following)
 
     def _bar(self, stack: ExitStack) -> "tqdm[Never] | None":
         loop = self.assembly.loop

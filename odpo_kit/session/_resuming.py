@@ -44,7 +44,8 @@ def _first_options(recovery: Recovery) -> Mapping[str, Any]:
 def _changed_options(arguments: Arguments, last: Mapping[str, Any], recovery: Recovery) -> dict[str, Any]:
     now = arguments.as_data()["options"]
     if last:
-        names = [name for name, value in now.items() if value != last["options"].get(name, value)]
+        before = replace(arguments, config=Config()).as_data()["options"] | last["options"]  # some may be newer than it
+        names = [name for name, value in now.items() if value != before[name]]
     else:
         first = _first_options(recovery)
         defaults = vars(Config())

@@ -128,6 +128,8 @@ class Retraining:
             plan = self._plan(entry)
             with HeldInterrupt() as hold:
                 recorder.update(Batch(plan.groups), hold, plan)
+        elif entry.kind == "pending" and not self._has_parted:  # or else it is another model's writing
+            self._assembly.history.journal.append(entry.step, entry.kind, entry.body)
         elif entry.kind == "options":
             setup, _ = past_setup(entry, self._loop.setup, self._assembly.parts.code)
             recorder.edit(setup)

@@ -39,6 +39,7 @@ from ..errors import _LISTENER, ConfigError, StateError, _warn
 from ..history._log import Log, LogSnapshot
 from ..hooks._callback import Callback, Run
 from ..hooks._monitor import Monitor
+from ..judging._background import is_inside_background
 from ..judging._human import label_queue
 from ..judging._interface import Judge, Waiting, needs_person
 from ..models._compute import device_of
@@ -208,6 +209,11 @@ class Session(Run):
     @contextmanager
     def _turn(self, moving: str | None = None, *, last: bool = False, borrow: bool = False) -> Iterator[Assembly]:
         """Hold the session between two steps. `moving` names a call that is refused while it runs."""
+        if is_inside_background(self.judge):
+            raise StateError(
+                "With lookahead the judge works while the session does, and cannot call it. "
+                "Take trainer_state in the reward, or use a callback."
+            )
         if moving:
             self._control.refuse_if_busy(moving)
         turns = self._control.turns
@@ -245,6 +251,8 @@ class Session(Run):
     def sample(self, prompts: object = None, *, seed: int | None = None, **options: Any) -> Samples:
         """Draw completions. Until an update, it gives the same ones again.
 
+        With `lookahead` and no arguments, they are the pending batch, which was drawn before the last update.
+
         Args:
             prompts: A prompt, a list of them or a dataset. By default the run's next batch.
             seed: Another seed, for other completions.
@@ -255,7 +263,9 @@ class Session(Run):
         """
         if seed is not None:
             options["seed"] = seed
-        with self._turn():
+        with self._turn() as assembly:
+            if prompts is None and not options and (pending := assembly.lookahead.pending):
+                return Samples(pending.samples)
             return Samples(self._loop.sample(prompts, _changed(self.config, options, _SAMPLING)))
 
     def rank(self, samples: Samples) -> Pairs | Groups:
@@ -270,7 +280,7 @@ class Session(Run):
             session.rank(session.sample())
         """
         with self._turn(), self._without_waiting():
-            return view_of(self._loop.rank(batch_of(samples, [Samples], "sample()")))
+            return view_of(self._stepper.rank(batch_of(samples, [Samples], "sample()")))
 
     def next_batch(self) -> Pairs | Groups:
         """Get what the next step trains on: online `rank(sample())`, offline the dataset's next pairs or examples.
@@ -329,7 +339,7 @@ class Session(Run):
         """
         batch = batch_of(pairs, [Pairs, Groups], _GIVE_BATCH)
         with self._by_hand("update()") as stepper:
-            return stepper.advance(batch)
+            return stepper.advance(batch, stepper.assembly.lookahead.following(batch))
 
     def step(self) -> Step:
         """Take one whole step: `update(next_batch())`.
@@ -340,7 +350,7 @@ class Session(Run):
         self._control.refuse_if_busy("step()")
         self._refuse_person()
         with self._by_hand("step()") as stepper:
-            return stepper.advance(stepper.next_batch())
+            return stepper.advance(*stepper.prepare())
 
     @contextmanager
     def _by_hand(self, what: str) -> Iterator[Stepper]:
@@ -508,6 +518,8 @@ class Session(Run):
                 elif not in_callback and self._loop.processes.count == 1:  # of several, not all may get here
                     save_changes(self._stepper)
                     control.report_by_hand("running" if control.by_hand == "running" else None)
+                if wait and not in_callback and not control.turns.waits_for_judge:
+                    self._assembly.lookahead.finish()
         unguard_background()
         if queue := label_queue(self.judge):
             queue.withdraw()
@@ -632,6 +644,7 @@ class Session(Run):
             check_reference(assembly.loop, setup.config)
             if options.keys() & {"eval_steps", "judge", "loss_type"}:
                 self._held_out.check(setup.config, setup.judge)
+            assembly.lookahead.hand_over(before, setup, self._control.patience.wait_for)
             if setup.sampler is not before.sampler:
                 before.sampler.close()
             assembly.recorder.edit(setup)
@@ -967,6 +980,7 @@ class Session(Run):
         with self._turn("close()") as assembly:
             if self._presence:
                 self._presence.close()
+            assembly.lookahead.finish()
             assembly.store.trackers.close()
             assembly.loop.setup.sampler.close()
             self._last_config = assembly.loop.config

@@ -7,6 +7,7 @@ __all__ = ['Stepper']
 
 # %% ../../nbs/session/stepping.ipynb #8508edc8
 import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from ..records._groups import Batch
 from ..records._scores import Step
 from ._assembly import Assembly
 from ._control import Control
+from ._recorder import Following, nothing_follows
 from ._waiting import GivenUp, JudgeThread
 from ..training._asked import Asked
 from ..training._held_out import together
@@ -73,15 +75,30 @@ class Stepper:
             self.save()
 
     def next_batch(self) -> Batch:
+        lookahead = self.assembly.lookahead
+        pending = lookahead.pending
         with consulting(self._consult):
-            return self.assembly.next_batch()
+            return self.assembly.next_batch() if pending is None else lookahead.ranked(pending, self._wait)
 
-    def advance(self, batch: Batch) -> Step:
+    def rank(self, samples: Batch) -> Batch:
+        """What the judge makes of `samples`. It is asked only once about the pending batch."""
+        lookahead = self.assembly.lookahead
+        pending = lookahead.holding(samples)
+        return self.assembly.loop.rank(samples) if pending is None else lookahead.ranked(pending, self._wait)
+
+    def prepare(self, is_last: bool = False) -> tuple[Batch, Following]:
+        """The next batch, and the one to follow it. That is not judged yet if this step `is_last` of a run."""
+        if self.assembly.loop.config.lookahead:
+            return self.assembly.lookahead.prepare(self._wait, is_last)
+        return self.next_batch(), nothing_follows
+
+    def advance(self, batch: Batch, following: Following) -> Step:
         """The order of things. The checkpoint comes last, so that it holds all that the step did."""
         assembly = self.assembly
         history = assembly.history
         with HeldInterrupt() as hold, assembly.store.in_step():
-            step = assembly.recorder.update(batch, hold)
+            step = assembly.recorder.update(batch, hold, following=following)
+            assembly.lookahead.adopt(following())
             assembly.callbacks.tell("on_step", self.run, dict(step.metrics), around=assembly.recorder.noting_call)
             self.log_watches()
         if assembly.store.folder:
@@ -110,8 +127,16 @@ class Stepper:
                 verdicts.keep(key, answer)
             return answer
 
-        with self.control.turns.lend(), self.control.patience.timing():
-            return self.judge_thread.call(ask_and_keep) if self.judge_thread else ask_and_keep()
+        try:
+            with self.control.turns.lend(), self.control.patience.timing():
+                return self.judge_thread.call(ask_and_keep) if self.judge_thread else ask_and_keep()
+        except GivenUp:
+            self.assembly.lookahead.give_up()
+            raise
+
+    def _wait(self, answered: threading.Event) -> None:
+        with self.control.turns.lend():
+            self.control.patience.wait_for(answered)
 
     def _evaluate(self) -> None:
         assembly = self.assembly
@@ -153,6 +178,7 @@ class Stepper:
     def forget_verdicts(self) -> None:
         if verdicts := self.assembly.store.verdicts:
             verdicts.clear()
+        self.assembly.lookahead.forget_verdicts()
 
     def save(self, where: str | os.PathLike[str] | None = None) -> Path:
         """Write a checkpoint, and tell the callbacks."""

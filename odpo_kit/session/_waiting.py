@@ -19,13 +19,11 @@ from typing import Any
 import torch
 
 from ..errors import StateError
+from ..judging._background import GRACE
 from ..models._hardware import use_on_this_thread
 from ..models._turns import Turns
 
 # %% ../../nbs/session/waiting.ipynb #547183a2
-_GRACE = 3.0  # seconds
-
-
 class GivenUp(StateError):
     """The run was stopped while it waited for a judge."""
 
@@ -64,6 +62,13 @@ class Patience:
         finally:
             self._asked_at = None
 
+    def wait_for(self, answered: threading.Event) -> None:
+        """Wait for a judge that works in the background."""
+        with self.timing():
+            while not answered.wait(0.05):
+                if self.is_over:
+                    raise GivenUp
+
     def cut(self) -> None:
         """Called in a signal's handler: leave the judge's call, if this thread is in one, and make no more."""
         self.is_cut = True
@@ -87,7 +92,7 @@ class Patience:
         ran_out_at = self._ran_out_at
         if asked_at is None or ran_out_at is None:
             return False
-        return time.monotonic() > max(max(asked_at, ran_out_at) + _GRACE, asked_at + 2 * self._longest)
+        return time.monotonic() > max(max(asked_at, ran_out_at) + GRACE, asked_at + 2 * self._longest)
 
 # %% ../../nbs/session/waiting.ipynb #1898d17a
 class JudgeThread:

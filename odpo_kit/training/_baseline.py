@@ -16,9 +16,8 @@ from ..records._scores import ScoredGroup
 
 # %% ../../nbs/training/baseline.ipynb #83e5b1e7
 def _cut(completion: Completion, room: int) -> Completion:
-    return replace(
-        completion, ids=completion.ids[:room], mask=completion.mask and completion.mask[:room], ref_logps=None
-    )
+    mask = completion.mask and completion.mask[:room]
+    return replace(completion, ids=completion.ids[:room], mask=mask, ref_logps=None, old_logps=None)
 
 
 def mismatched(groups: Sequence[Group], max_length: int) -> list[Group]:

@@ -29,6 +29,7 @@ from ..objectives._table import objective_of
 from ..records._groups import Prompt
 from ..sampling._generator import text_encoder_of
 from ..sampling._sampler import Sampler, TorchSampler, check_sampler
+from ._ahead import check_judge_is_apart, check_lookahead
 from ._learner import MakeOptimizer
 from ._loader import Loader, order_seed
 from ._loop import TRAINED_BY, Loop
@@ -113,6 +114,7 @@ def build_loop(
     processes = Processes.join(device)
     sharding = pick_sharding(config, processes)
     sampler = _checked_sampler(extras.sampler)
+    check_lookahead(config, judge, device)
     feed = _open_feed(dataset, judge is not None, config)
     if judge is not None:
         _check_online(judge, feed, config, processes)
@@ -141,6 +143,7 @@ def build_loop(
         move=sharding not in ("fsdp", "zero3"),  # a model to be sharded may not fit on one device
     )
     models = adopt(models)
+    check_judge_is_apart(config, judge, models.policy)
     check_sampler(sampler, models.policy, encoder.tokenizer, processes)
     learner = make_learner(sharding, models, extras.optimizer, config, device, processes)
     place_judge(judge, device)
@@ -160,6 +163,8 @@ def edited_setup(loop: Loop, setup: Setup, changes: Mapping[str, Any], also: Seq
         raise ConfigError("A session is online, with a judge, or offline, with none, for life. Make a new Session.")
     if config.learning_rate is None:
         raise ConfigError("Give the new learning_rate as a number.")
+    check_lookahead(config, judge, device_of(loop.models.policy))
+    check_judge_is_apart(config, judge, loop.models.policy)
     if judge is None:
         loop.loader.check_loss(config)
     if judge is not None:

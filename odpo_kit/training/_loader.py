@@ -167,6 +167,11 @@ class Loader:
         prompts = self.prompts(rows, seed_keys, config, from_dataset=True)
         return prompts, span, len(rows) - len(prompts)
 
+    def rows_at(self, position: Position, size: int) -> dict[int, Row]:
+        """So many of the rows that prompts are made of, by their index."""
+        rows, _ = self.feed.batch(position, size)
+        return {index: self.in_own_form(row) for index, row in rows}
+
     def stored_at(self, position: Position, config: Config) -> Batch:
         """The batch of stored rows that begins at `position`."""
         rows, span = self.feed.batch(position, config.batch_size)
@@ -174,4 +179,5 @@ class Loader:
 
     def is_next(self, span: BatchSpan, position: Position) -> bool:
         """Whether `span` is of this dataset, and begins at `position`."""
-        return span.data == self.feed.fingerprint and span.start == self.feed.settle(position)
+        is_there = span.start == position or span.start == self.feed.settle(position)  # a stream may have read on
+        return span.data == self.feed.fingerprint and is_there

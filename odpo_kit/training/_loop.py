@@ -41,7 +41,7 @@ from ._cache import ReferenceCache
 from ._learner import Learner
 from ._loader import Loader, order_seed
 from ._micro_batches import Division, MicroBatcher
-from ._scoring import Scorer
+from ._scoring import PolicyScorer, Scorer
 from ._state import Setup, TrainingState
 
 # %% ../../nbs/training/loop.ipynb #537012ac
@@ -171,6 +171,12 @@ class Loop:
         scores, _ = self._micro_batcher.scores(self.scorer(plan, policy), groups, self._learner, learn=False)
         return scores
 
+    def policy_logps(self, groups: Sequence[Group]) -> list[list[list[float]]]:
+        """The policy's log-prob of each token of each completion of each group. A gradient is left as it is."""
+        scorer = PolicyScorer(self._models.policy, None, self._loader.encoder, self._models.compute, self.config, 0, 1)
+        scores, _ = self._micro_batcher.scores(scorer, groups, self._learner, learn=False)
+        return [[list(tokens.logps) for tokens in scored.tokens] for scored in scores]
+
     def _with_baseline(self, plan: UpdatePlan, policy: Model | None = None) -> UpdatePlan:
         if not objective_of(self.config).needs_baseline or plan.kl_baseline is not None or not plan.groups:
             return plan
@@ -208,7 +214,9 @@ class Loop:
             scores, passes, norm = self._gradient(plan)
             rounding = Rounding(passes, scale.value, scale.good_steps)
             skipped = norm is not None and not math.isfinite(norm + sum(scored.loss for scored in scores))
+            paused = time.perf_counter()
             before_change()
+            began += time.perf_counter() - paused
             if norm is not None and not skipped:
                 self._apply(plan.learning_rate, norm)
         finally:

@@ -78,7 +78,8 @@ class MicroBatcher:
                         "Try gradient_checkpointing=True, a smaller max_length or micro_batch_size, or LoRA."
                     )
                     raise
-            learner.clear()  # out here, where the failed pass's tensors have been freed
+            if torch.is_grad_enabled():
+                learner.clear()  # out here, where the failed pass's tensors have been freed
             halvings += 1
             division = self._divide(scorer, groups, halvings)
         if torch.is_grad_enabled():  # merely scoring must not change where updates are cut

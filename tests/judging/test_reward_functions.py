@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 import warnings
 
 import pytest
@@ -117,6 +118,20 @@ def test_async_parts_run_together_and_on_the_same_loop_at_every_call():
 
     judge = Rewards({"one": part, "two": part})
     assert [judge(["A"], ["b"]), judge(["A"], ["b"])] == [[2], [2]]
+
+
+def test_an_async_part_waits_while_a_plain_one_works_whichever_is_listed_first():
+    began = threading.Event()
+
+    def plain(texts):
+        assert began.wait(20)
+        return [1.0] * len(texts)
+
+    async def remote(texts):
+        began.set()
+        return [2.0] * len(texts)
+
+    assert Rewards({"plain": plain, "remote": remote}, weights=[1, 10])(["Hi"], [" there"]) == [21.0]
 
 
 def test_an_async_reward_that_fails_or_exits_leaves_the_next_one_working():

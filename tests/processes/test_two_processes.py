@@ -118,6 +118,15 @@ def test_two_processes_with_small_passes_give_each_loss_the_gradient_of_one_pass
         assert_close(found_gradient, gradient)
 
 
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_two_processes_look_ahead_as_one_does(sharding, together):
+    found = together[sharding, "full"]["ahead"]
+    expected = work.look_ahead("auto")
+    assert found["failures"] == [1] and found["loss"] == pytest.approx(expected["loss"], abs=1e-4)
+    assert torch.equal(*found["moments"])
+    assert_close(found["moments"][0], expected["moments"][0], 1e-3)
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_each_process_gathers_weights_whose_rows_do_not_divide(rank, together, folder):
     torch.testing.assert_close(torch.load(folder / f"uneven-{rank}.pt"), work.uneven_weights(), atol=0, rtol=0)

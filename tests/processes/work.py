@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from odpo_kit import BEMACallback, Callback, Probe, Session, SyncRefModelCallback
-from odpo_kit.errors import StateError
+from odpo_kit.errors import JudgeError, StateError
 from odpo_kit.models._shards import whole
 from odpo_kit.objectives._table import OBJECTIVES
 from tests import tiny
@@ -140,6 +140,28 @@ def baseline_steps(sharding, micro_batch_size=1):
     return found
 
 
+def look_ahead(sharding):
+    """Three steps of GRPO, whose judge fails once on the last process; and the third again, after a rewind."""
+
+    def flaky(texts, trainer_state):
+        is_last = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 1
+        if is_last and trainer_state.global_step == 1 and not failures:
+            raise ConnectionError
+        return tiny.letters(texts)
+
+    failures = []
+    session = tiny.session(judge=flaky, lookahead=1, loss_type="grpo", batch_size=3, sharding=sharding)
+    while session.global_step < 3:
+        try:
+            session.step()
+        except JudgeError:
+            failures.append(session.global_step)
+    first = moments(session)
+    session.rewind(2)
+    session.step()
+    return {"failures": failures, "loss": session.history.loss.tolist(), "moments": [first, moments(session)]}
+
+
 def uneven_weights():
     """Rows that divide between two processes, that do not, and that leave one with none."""
     shapes = [(4, 3), (5, 3), (1, 4), (3,), (1,), (3, 2, 2)]
@@ -167,6 +189,7 @@ def compare_engines(folder, *shardings):
                 "resumed": resume(folder, f"auto-{adapter}", sharding),
                 "back": go_back(folder, sharding, adapter),
                 "why": ask_why(folder, sharding) if adapter == "full" else None,
+                "ahead": look_ahead(sharding) if adapter == "full" else None,
                 "baselines": baseline_steps(sharding) if adapter == "full" else None,
             }
             if torch.distributed.get_rank() == 0:

@@ -281,7 +281,7 @@ class Hangs:
 
 @pytest.fixture
 def hangs(monkeypatch):
-    monkeypatch.setattr(_waiting, "_GRACE", 0.1)
+    monkeypatch.setattr(_waiting, "GRACE", 0.1)
     yield (judge := Hangs())
     judge.release.set()
 
