@@ -164,7 +164,7 @@ def test_a_killed_run_goes_on_from_its_journal_and_pays_for_no_verdict_twice(tmp
     first = Longer()
     session = steps(ahead(judge=first, num_generations=3, output_dir=tmp_path / "run", resume=True), 2)
     session.next_batch()
-    shutil.copytree(tmp_path / "run", tmp_path / "killed")
+    shutil.copytree(tmp_path / "run", tmp_path / "killed", ignore=shutil.ignore_patterns(".*"))
     paid = len(first.asked)
     steps(session, 2).stop()
 
