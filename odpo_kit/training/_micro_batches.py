@@ -95,7 +95,8 @@ class MicroBatcher:
                 if learner.lockstep or all(len(part) == 1 for part in division):
                     explain(error, f"scoring texts of up to {max(map(_longest, groups)):,} tokens", _CURE)
                     raise
-            learner.clear()  # out here, where the failed pass's tensors have been freed
+            if torch.is_grad_enabled():
+                learner.clear()  # out here, where the failed pass's tensors have been freed
             halvings += 1
             division = self._divide(scorer, groups, halvings)
         if torch.is_grad_enabled():  # merely scoring must not change where updates are cut
