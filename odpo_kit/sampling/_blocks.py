@@ -6,13 +6,14 @@
 __all__ = ['ShortBody', 'can_shorten']
 
 # %% ../../nbs/sampling/blocks.ipynb #f7303fc2
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, rms_norm, silu
+from torch.nn.functional import gelu, silu
 
 from ..models._chains import Attend, AttentionLayer
 from ..models._loading import Model
@@ -24,11 +25,16 @@ class _Norm:
 
     def __init__(self, module: Any) -> None:
         is_gemma = type(module).__name__.startswith("Gemma")
-        self.gain: Tensor = module.weight.float() + 1 if is_gemma else module.weight.float()
-        self.epsilon: float = module.eps if is_gemma else module.variance_epsilon
+        gain = module.weight.float() + 1 if is_gemma else module.weight.float()
+        epsilon = module.eps if is_gemma else module.variance_epsilon
+        # A root mean square is the vector's length over sqrt(width), and a length takes one operation.
+        self.gain: Tensor = gain * math.sqrt(len(gain))
+        self._floor = gain.new_full((), math.sqrt(epsilon * len(gain)))
 
     def __call__(self, states: Tensor) -> Tensor:
-        return rms_norm(states.float(), self.gain.shape[-1:], None, self.epsilon) * self.gain
+        states = states.float()
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+        return (states * self.gain).div_(length.hypot_(self._floor))
 
 
 def _norm_of_heads(attention: Any) -> _Norm | None:
@@ -75,13 +81,14 @@ class _Block:
         self._after_mlp = _Norm(layer.post_feedforward_layernorm) if sandwich else None
 
     def __call__(self, states: Tensor, cos: Tensor, signed_sin: Tensor, attend: Attend) -> Tensor:
-        heads = self._qkv(self._before_attention(states).to(self._dtype)).unflatten(1, (-1, self._width))
-        query_key = heads[:, : -self._key_heads]  # (rows, heads, width)
+        rows = states.shape[0]
+        heads = self._qkv(self._before_attention(states).to(self._dtype)).view(1, rows, -1, self._width)
+        query_key = heads[:, :, : -self._key_heads]  # (1, rows, heads, width)
         query_key = self._of_heads(query_key) if self._of_heads else query_key.float()
         rotated = torch.addcmul(query_key * cos, query_key.roll(self._width // 2, -1), signed_sin)
-        query, key = rotated[None].transpose(1, 2).tensor_split([-self._key_heads], dim=1)
-        value = heads[None, :, -self._key_heads :].transpose(1, 2)
-        update = self._out(attend(query, key, value, self._layer).reshape(states.shape[0], -1))
+        query, key = rotated.to(self._dtype).transpose(1, 2).tensor_split([-self._key_heads], dim=1)
+        value = heads[:, :, -self._key_heads :].transpose(1, 2)
+        update = self._out(attend(query, key, value, self._layer).reshape(rows, -1))
         states = states + (self._after_attention(update) if self._after_attention else update)
 
         gate, up = self._gate_up(self._before_mlp(states).to(self._dtype)).chunk(2, -1)

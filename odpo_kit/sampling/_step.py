@@ -82,12 +82,13 @@ class Decoder:
         with self.compute.autocast(self.device):
             return self._head(states)
 
-    def read_prompts(self, requests: Sequence[Request], slots: int) -> tuple[Cache, Tensor]:
+    def read_prompts(self, requests: Sequence[Request], room: int, *, shared: bool = True) -> tuple[Cache, Tensor]:
         """A cache that holds the prompts, and the logits of each row's first token."""
         tree = Tree.of([request.ids for request in requests])
-        cache = Cache(tree, slots, self.device)
+        cache = Cache(tree, room, self.device, shared=shared)
         tokens, positions = torch.tensor([tree.tokens, tree.positions], device=self.device)
-        states = self.plain_body(tokens, positions, cache.read_prompts)
+        body = self.plain_body if self.compute.dtype == torch.float32 else self.body
+        states = body(tokens, positions, cache.read_prompts)
         return cache, self._logits(states[[path[-1] for path in tree.paths]])
 
     def next_logits(self, body: Body, cache: Cache, rows: Rows) -> Tensor:

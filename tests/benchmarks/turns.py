@@ -7,7 +7,7 @@ import sys
 import tempfile
 from functools import cache
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 RELEASE = "561c79ccf03d42d691f756e502907e990d89d1ef"
 ROOT = Path(__file__).parents[2]
@@ -66,5 +66,5 @@ def in_turns(*specs):
 
 
 def typical(result, name="seconds"):
-    """The median over the steps after the first two, in which memory is still being fetched from the system."""
-    return median(row[name] for row in result["log"][2:])
+    """The mean over the steps after the first two, in which memory is still being fetched from the system."""
+    return fmean(row[name] for row in result["log"][2:])

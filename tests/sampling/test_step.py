@@ -36,11 +36,11 @@ def trained_looking(kind, **config):
     return model
 
 
-def begun(model, dtype=torch.float32, params=EVERY_OPTION, prompts=PROMPTS):
+def begun(model, dtype=torch.float32, params=EVERY_OPTION, prompts=PROMPTS, shared=True):
     """The arguments of `step`, after the first token."""
     requests = [Request(ids, seed) for seed, ids in enumerate(prompts)]
     decoder = Decoder(model, Compute(dtype), params)
-    cache, logits = decoder.read_prompts(requests, params.max_new_tokens)
+    cache, logits = decoder.read_prompts(requests, params.max_new_tokens, shared=shared)
     rows = Rows(requests, params, decoder.device)
     rows.write(logits, params)
     return decoder, cache, rows, params
@@ -63,7 +63,7 @@ def completions(sampler, model, prompts=PROMPTS, params=EVERY_OPTION):
 def test_the_short_blocks_give_the_models_own_logits(kind, config, dtype, lora, tolerance):
     model = trained_looking(kind, **config)
     model = with_lora(model, lora_alpha=3) if lora else model
-    decoder, cache, rows, params = begun(model, dtype)
+    decoder, cache, rows, params = begun(model, dtype, shared=lora)
     assert isinstance(decoder.body, ShortBody)
     for _ in range(8):  # past the window, in the prompt and in the slots
         logits = step(decoder, cache, rows, params)
@@ -72,12 +72,14 @@ def test_the_short_blocks_give_the_models_own_logits(kind, config, dtype, lora, 
     assert (logits - expected).norm() < tolerance * expected.norm()
 
 
-def test_rows_that_leave_and_a_cache_that_grows_change_no_token(monkeypatch):
+@pytest.mark.parametrize("copied", [0, 96])
+def test_rows_that_leave_and_a_cache_that_grows_or_is_shared_change_no_token(copied, monkeypatch):
     model = tiny.model("mistral", sliding_window=5)
     params = SamplingParams(max_new_tokens=24, repetition_penalty=2, stop_ids=frozenset(range(20)))
     alone = [TorchSampler().generate(model, [ids], params, [seed])[0] for seed, ids in enumerate(PROMPTS * 2)]
     assert len(set(map(len, alone))) > 4 and max(map(len, alone)) > 12
-    monkeypatch.setattr(_decoding, "_FIRST_SLOTS", 3)
+    monkeypatch.setattr(_decoding, "_FIRST_ROOM", 3)
+    monkeypatch.setattr(_decoding, "COPIED_PROMPT", copied)
     assert completions(TorchSampler(), model, PROMPTS * 2, params) == alone
 
 
@@ -178,7 +180,8 @@ def graphs(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:The compiled")
 @pytest.mark.parametrize(("kind", "config"), [("llama", {}), *WINDOWED[1:]])
-def test_one_graph_serves_every_token_batch_and_update(kind, config, graphs):
+def test_one_graph_serves_every_token_batch_and_update(kind, config, graphs, monkeypatch):
+    monkeypatch.setattr(_decoding, "COPIED_PROMPT", 0)  # so that the plain step rounds alike
     sampler = TorchSampler(compile=True)
     for seed, prompts in enumerate([PROMPTS, [[3] * 20, [4] * 17, [4, 5]]]):
         model = with_lora(tiny.model(kind, seed=seed, **config).bfloat16())
