@@ -14,6 +14,7 @@ import warnings
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import torch
 from transformers import (
     AutoConfig,
@@ -101,9 +102,17 @@ def sleeping(reward, seconds):
     return slow
 
 
-def wait_for_turn():
-    """Tell the benchmark that a step is ready, and wait until no other side is working."""
-    if os.environ.get("TAKE_TURNS"):
+def stop_the_clock_with_the_process():
+    """Leave out of every timing, the kit's own too, the time in which another side has its turn."""
+    if file := os.environ.get("STOPPED_FOR"):
+        stopped_for = np.memmap(file, float, "r")
+        clock = time.perf_counter
+        time.perf_counter = lambda: clock() - float(stopped_for[0])
+
+
+def wait_for_the_others():
+    """All sides begin each step together."""
+    if os.environ.get("STOPPED_FOR"):
         print("\nready", flush=True)
         sys.stdin.readline()
 
@@ -125,7 +134,7 @@ def kit(name, steps, seed, precision, target, batch_size, at_least=0, sleep=0, c
     session = Session(model, rows, sleeping(reward, sleep) if sleep else reward, loss_type=loss_type, **options)
     log, hit = [], False
     while len(log) < steps and not (hit and len(log) >= at_least):
-        wait_for_turn()
+        wait_for_the_others()
         began = time.perf_counter()
         log.append(session.step().metrics | {"seconds": time.perf_counter() - began})
         hit = hit or reached([row.get("objective/scores") for row in log], target)
@@ -167,7 +176,7 @@ class Stopwatch(TrainerCallback):
         self.log, self.target, self.give_up = [], target, give_up
 
     def on_step_begin(self, args, state, control, **_):
-        wait_for_turn()
+        wait_for_the_others()
         self.began = time.perf_counter()
 
     def on_step_end(self, args, state, control, **_):
@@ -233,4 +242,5 @@ def main(side, workload, steps, seed=0, precision="float32", target=None, batch_
 
 
 if __name__ == "__main__":
+    stop_the_clock_with_the_process()
     main(**json.loads(sys.argv[1]))
