@@ -37,7 +37,7 @@ def suits_onednn(matrix: Tensor, dtype: torch.dtype) -> bool:
 
 def onednn_linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ matrix.T + bias` by oneDNN, with no gradient."""
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, matrix, bias, "none", [], "")
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, matrix, bias, "none", [], "")
     return outputs
 
 

@@ -17,7 +17,8 @@ from torch.nn.functional import gelu, silu
 
 from ..models._chains import Attend, AttentionLayer
 from ..models._loading import Model
-from ._stacking import can_stack, stacked
+from ._products import parts_of
+from ._stacking import stacked
 
 # %% ../../nbs/sampling/blocks.ipynb #02b3d3e2
 class _Norm:
@@ -86,7 +87,7 @@ class _Block:
         query_key = heads[:, :, : -self._key_heads]  # (1, rows, heads, width)
         query_key = self._of_heads(query_key) if self._of_heads else query_key.float()
         rotated = torch.addcmul(query_key * cos, query_key.roll(self._width // 2, -1), signed_sin)
-        query, key = rotated.to(self._dtype).transpose(1, 2).tensor_split([-self._key_heads], dim=1)
+        query, key = rotated.transpose(1, 2).tensor_split([-self._key_heads], dim=1)
         value = heads[:, :, -self._key_heads :].transpose(1, 2)
         update = self._out(attend(query, key, value, self._layer).reshape(rows, -1))
         states = states + (self._after_attention(update) if self._after_attention else update)
@@ -136,7 +137,7 @@ def _is_plain(layer: Any, home: str) -> bool:
     inner = dict(layer.self_attn.named_children()) | dict(layer.mlp.named_children())
     if type(inner.pop("act_fn")).__name__ not in _ACTIVATIONS:
         return False
-    return all(can_stack(part) if "proj" in name else type(part).__module__ == home for name, part in inner.items())
+    return all(parts_of(part) if "proj" in name else type(part).__module__ == home for name, part in inner.items())
 
 
 def can_shorten(view: Model) -> bool:

@@ -28,8 +28,9 @@ def _mark_sizes_free(cache: Cache, rows: Rows) -> None:
     mark(cache.in_prompt, 1)
     for layer in cache.layers.values():
         mark(layer.prompt_keys, 2)
-        for tensor in (layer.prompt_values, layer.keys, layer.values):
-            mark(tensor, 1)
+        mark(layer.prompt_values, 1)
+        mark(layer.keys, 0)
+        mark(layer.values, 0)
 
 
 @once

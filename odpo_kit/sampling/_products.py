@@ -68,12 +68,17 @@ class LowRank(NamedTuple):
     scale: float
 
 
+def _is_matrix(layer: Any) -> bool:
+    """Whether this is a linear layer whose weight is an ordinary tensor. A quantized one is of a subclass."""
+    return type(layer) in LINEAR and type(layer.weight) in (nn.Parameter, Tensor)
+
+
 def parts_of(layer: Any) -> tuple[Tensor, list[LowRank]] | None:
     """The matrix and the adapters of a linear layer or of a plain LoRA layer; None for any other module."""
-    if type(layer) in LINEAR:
+    if _is_matrix(layer):
         return matrix_of(layer).detach(), []
     is_lora = type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
-    if not is_lora or type(layer.base_layer) not in LINEAR:
+    if not is_lora or not _is_matrix(layer.base_layer):
         return None
     if layer.lora_variant or layer.merged or layer.disable_adapters:
         return None
@@ -115,7 +120,7 @@ def _head_product(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, centr
 # %% ../../nbs/sampling/products.ipynb #3463eeec
 def _by_rows(inputs: Tensor, few: Product, own: Product, half: bool) -> Tensor:
     """The layer's `own` forward for many rows on a CPU, and where the model has switched autocast off."""
-    many = inputs.is_cpu and inputs.shape[:-1].numel() > FEW_ROWS
+    many = inputs.is_cpu and not 0 < inputs.shape[:-1].numel() <= FEW_ROWS
     wants_float32 = half and not torch.is_autocast_enabled(inputs.device.type)
     return own(inputs) if many or wants_float32 else few(inputs)
 

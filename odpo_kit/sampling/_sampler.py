@@ -22,7 +22,7 @@ from ..models._processes import Processes
 from ..models._shards import gathered_in
 from ..models._tree import tree_serves
 from ._answers import as_lists, checked_completions, is_int_list
-from ._decoding import COPIED_PROMPT, Compiler, decode_tree, most_rows, warn_of_no_compiling
+from ._decoding import Compiler, decode_tree, most_rows, warn_of_no_compiling
 from ._drawing import Request, SampledTokens
 from ._fallback import decode_padded
 from ._params import SamplingParams, up_to_end
@@ -235,8 +235,7 @@ def _decode_within_memory(
     use_tree = tree_serves(model, longest)
     if compiler and not use_tree:
         warn_of_no_compiling()
-    # The tree stores long prompts once, for all rows.
-    cached_tokens = min(longest, params.max_new_tokens + COPIED_PROMPT) if use_tree else longest
+    cached_tokens = params.max_new_tokens if use_tree else longest  # the tree stores long prompts once, for all rows
     rows = min(len(requests), most_rows(model, cached_tokens, compute))
     while True:
         try:

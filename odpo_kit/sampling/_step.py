@@ -17,7 +17,7 @@ from ..models._compute import Compute, device_of
 from ..models._loading import Model
 from ..models._tree import Tree, hidden_states, tree_view
 from ._blocks import ShortBody, can_shorten
-from ._cache import Cache, TokenAttention
+from ._cache import Cache, TokenAttention, token_bytes
 from ._drawing import Request, draw, penalized, seen_at_first
 from ._params import SamplingParams
 from ._products import Product, prepare_products
@@ -65,6 +65,7 @@ class Decoder:
         view = tree_view(model, compute)
         self.device = device_of(view)
         self.compute = compute
+        self.token_bytes = token_bytes(view.config, compute.dtype)
         self.description = (repr(view), self.device, compute)  # equal for decoders that differ only in their weights
         self.plain_body: Body = partial(_through_modules, view=view, compute=compute)
         self.body: Body = self.plain_body

@@ -72,14 +72,14 @@ def test_the_short_blocks_give_the_models_own_logits(kind, config, dtype, lora, 
     assert (logits - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("copied", [0, 96])
+@pytest.mark.parametrize("copied", [0, 2**21])
 def test_rows_that_leave_and_a_cache_that_grows_or_is_shared_change_no_token(copied, monkeypatch):
     model = tiny.model("mistral", sliding_window=5)
     params = SamplingParams(max_new_tokens=24, repetition_penalty=2, stop_ids=frozenset(range(20)))
     alone = [TorchSampler().generate(model, [ids], params, [seed])[0] for seed, ids in enumerate(PROMPTS * 2)]
     assert len(set(map(len, alone))) > 4 and max(map(len, alone)) > 12
     monkeypatch.setattr(_decoding, "_FIRST_ROOM", 3)
-    monkeypatch.setattr(_decoding, "COPIED_PROMPT", copied)
+    monkeypatch.setattr(_decoding, "_COPIED_BYTES", copied)
     assert completions(TorchSampler(), model, PROMPTS * 2, params) == alone
 
 
@@ -181,7 +181,7 @@ def graphs(monkeypatch):
 @pytest.mark.filterwarnings("error:The compiled")
 @pytest.mark.parametrize(("kind", "config"), [("llama", {}), *WINDOWED[1:]])
 def test_one_graph_serves_every_token_batch_and_update(kind, config, graphs, monkeypatch):
-    monkeypatch.setattr(_decoding, "COPIED_PROMPT", 0)  # so that the plain step rounds alike
+    monkeypatch.setattr(_decoding, "_COPIED_BYTES", 0)  # so that the plain step rounds alike
     sampler = TorchSampler(compile=True)
     for seed, prompts in enumerate([PROMPTS, [[3] * 20, [4] * 17, [4, 5]]]):
         model = with_lora(tiny.model(kind, seed=seed, **config).bfloat16())
