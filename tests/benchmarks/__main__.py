@@ -16,7 +16,7 @@ from tests.benchmarks.turns import in_turns, typical
 
 PATIENCE = 3.3  # TRL is stopped after this many times the mean time that the kit took to the target
 AUTO = dtype_name(pick_dtype("auto", torch.device("cpu")))
-TRL_STEPS = 4
+TRL_STEPS = 3
 
 
 def spec(side, workload, steps, **options):
@@ -48,31 +48,33 @@ def side_by_side(workload, steps, precision, others=("release", "trl")):
     ours, *theirs = in_turns(spec("kit", workload, steps, precision=precision), *specs)
     print(f"{workload}, {precision}: {typical(ours):.2f} s{stages(ours)}; {ours['gigabytes']:.2f} GB")
     if ours["flops"] and workload != "padded":
-        print(f"  the update runs at {ours['flops'] / typical(ours, 'time/update') / peak_rate(precision):.0%} of peak")
+        print(f"  the update does {ours['flops'] / typical(ours, 'time/update') / 1e9:.0f} GFLOPS")
     for side, other in zip(others, theirs, strict=True):
-        ratios = f"{typical(other) / typical(ours):.2f}× as fast, in {ours['gigabytes'] / other['gigabytes']:.2f}"
-        print(f"  {side}: {typical(other):.2f} s{stages(other)}; {other['gigabytes']:.2f} GB. The kit: {ratios} of it")
+        same_steps = ours | {"log": ours["log"][: len(other["log"])]}
+        speed = typical(other) / typical(same_steps)
+        print(f"  {side}: {typical(other):.2f} s{stages(other)}; {other['gigabytes']:.2f} GB")
+        print(f"  the kit is {speed:.2f}× as fast, in {ours['gigabytes'] / other['gigabytes']:.2f} of the memory")
         if side == "release":
             print(f"  sampling: {typical(other, 'time/sample') / typical(ours, 'time/sample'):.2f}× as fast")
     sys.stdout.flush()
 
 
 def best():
-    for workload, count in (("reviews", 9), ("short chat", 9), ("chat", 7), ("long answers", 5)):
+    for workload, count in (("reviews", 8), ("short chat", 7), ("chat", 6), ("long answers", 4)):
         side_by_side(workload, count, AUTO)
 
 
 def steps():
-    for workload, count in (("reviews", 7), ("short chat", 5), ("chat", 5)):
+    for workload, count in (("reviews", 6), ("short chat", 4), ("chat", 4)):
         side_by_side(workload, count, "float32")
 
 
 def padded():
-    side_by_side("padded", 5, AUTO)
+    side_by_side("padded", 4, AUTO)
 
 
 def groups():
-    side_by_side("groups", 5, AUTO, others=["trl"])
+    side_by_side("groups", 4, AUTO, others=["trl"])
 
 
 def offline():
@@ -95,8 +97,8 @@ def staleness():
     """What learning from the samples of one step ago costs."""
     for seed in range(3):
         for lag in (0, 1):
-            log = measure("kit", "reviews", 20, precision=AUTO, seed=seed, lookahead=lag)["log"]
-            means = [fmean(row["objective/scores"] for row in log[start : start + 5]) for start in range(0, 20, 5)]
+            log = measure("kit", "reviews", 15, precision=AUTO, seed=seed, lookahead=lag)["log"]
+            means = [fmean(row["objective/scores"] for row in log[start : start + 5]) for start in range(0, 15, 5)]
             print(f"seed {seed}, lookahead={lag}: reward by five steps", *(f"{mean:.1f}" for mean in means), flush=True)
 
 
@@ -170,7 +172,8 @@ def scale():
         print(f"from Session(...) to the first step, {name}: {time.perf_counter() - began:.1f} s", flush=True)
 
 
-print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, precision='auto' is {AUTO}", flush=True)
+print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, precision='auto' is {AUTO}")
+print(f"a large product in {AUTO} does up to {peak_rate(AUTO) / 1e9:.0f} GFLOPS", flush=True)
 PARTS = [best, padded, groups, slow_judge, staleness, long_prompts, compiled, steps, offline, scale, target]
 BY_NAME = {part.__name__: part for part in PARTS}
 for name in sys.argv[1:] or BY_NAME:
