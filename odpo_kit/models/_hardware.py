@@ -4,11 +4,10 @@
 
 # %% auto #0
 __all__ = ['pick_device', 'use_on_this_thread', 'pick_dtype', 'overflow_error', 'check_no_overflow', 'dtype_name',
-           'keep_freed_memory', 'release_freed_memory', 'empty_in_large_pages']
+           'keep_freed_memory', 'release_freed_memory']
 
 # %% ../../nbs/models/hardware.ipynb #17bc3265
 import ctypes
-import mmap
 import os
 import platform
 from collections.abc import Sequence
@@ -100,8 +99,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 _M_TRIM_THRESHOLD = -1  # these three are from malloc.h
 _M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
-_MADV_HUGEPAGE = 14
-_LARGEST_KEPT = 2**25  # glibc allows no more
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -114,7 +111,7 @@ def keep_freed_memory(device: torch.device) -> None:
     if library:
         library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         library.mallopt(_M_TOP_PAD, 2**26)
-        library.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
+        library.mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def release_freed_memory() -> None:
@@ -122,12 +119,3 @@ def release_freed_memory() -> None:
     torch.cuda.empty_cache()
     if library := _glibc():
         library.malloc_trim(0)
-
-# %% ../../nbs/models/hardware.ipynb #90d76e05
-def empty_in_large_pages(like: torch.Tensor) -> torch.Tensor:
-    """`torch.empty_like`, for a large tensor that is about to be filled."""
-    tensor = torch.empty_like(like)
-    if tensor.is_cpu and tensor.nbytes > _LARGEST_KEPT and (library := _glibc()):
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        library.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), _MADV_HUGEPAGE)
-    return tensor

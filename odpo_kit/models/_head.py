@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ._hardware import empty_in_large_pages
 from ._linear import linear, product
 
 # %% ../../nbs/models/head.ipynb #6ba87c20
@@ -86,7 +85,7 @@ class _SlicedLogps(torch.autograd.Function):
     def backward(ctx: Any, grad_logps: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias, targets, log_total, centre = ctx.saved_tensors
         grad_states = torch.zeros_like(states, dtype=torch.float32)
-        grad_weight = empty_in_large_pages(weight) if ctx.needs_input_grad[1] else None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for columns in _slices(states, len(weight)):
             matrix = narrowed(weight[columns], centre, states.dtype)

@@ -17,6 +17,7 @@ from tests.benchmarks.turns import in_turns, typical
 PATIENCE = 3.3  # TRL is stopped after this many times the mean time that the kit took to the target
 AUTO = dtype_name(pick_dtype("auto", torch.device("cpu")))
 TRL_STEPS = 3
+AUTO_STEPS = {"reviews": 12, "short chat": 7, "chat": 6, "long answers": 4}
 
 
 def spec(side, workload, steps, **options):
@@ -60,7 +61,7 @@ def side_by_side(workload, steps, precision, others=("release", "trl")):
 
 
 def best():
-    for workload, count in (("reviews", 8), ("short chat", 7), ("chat", 6), ("long answers", 4)):
+    for workload, count in AUTO_STEPS.items():
         side_by_side(workload, count, AUTO)
 
 
@@ -177,4 +178,7 @@ print(f"a large product in {AUTO} does up to {peak_rate(AUTO) / 1e9:.0f} GFLOPS"
 PARTS = [best, padded, groups, slow_judge, staleness, long_prompts, compiled, steps, offline, scale, target]
 BY_NAME = {part.__name__: part for part in PARTS}
 for name in sys.argv[1:] or BY_NAME:
-    BY_NAME[name]()
+    if name in AUTO_STEPS:
+        side_by_side(name, AUTO_STEPS[name], AUTO)
+    else:
+        BY_NAME[name]()

@@ -65,6 +65,7 @@ def scenarios():
         "own_loss": dict(online, loss_type=own_loss),
         "reference_sync": dict(online, callbacks=[sync]),
         "bfloat16": dict(online, precision="bfloat16"),
+        "bfloat16_offline": dict(offline, precision="bfloat16"),
         "t5": dict(online, architecture="t5"),
     }
 

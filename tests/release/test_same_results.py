@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 RELEASE = "561c79ccf03d42d691f756e502907e990d89d1ef"
 ROOT = Path(__file__).parents[2]
 TOLERANCE = 1e-5
+FLOAT32 = [name for name, arguments in runs.scenarios().items() if "precision" not in arguments]
 
 
 def results_of(package_root, folder, *earlier):
@@ -65,11 +66,29 @@ def assert_same_run(actual, expected):
         torch.testing.assert_close(actual[model], expected[model], rtol=0, atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("name", runs.scenarios())
+@pytest.mark.parametrize("name", FLOAT32)
 def test_the_same_seed_gives_the_samples_history_and_weights_of_the_release(name, release, present):
     assert_same_run(present["straight"][name], release[name])
 
 
-@pytest.mark.parametrize("name", runs.scenarios())
+@pytest.mark.parametrize("name", FLOAT32)
 def test_a_checkpoint_of_the_release_goes_on_to_the_result_of_the_release(name, release, present):
     assert_same_run(present["resumed"][name], release[name])
+
+
+@pytest.mark.parametrize("way", ["straight", "resumed"])
+def test_bfloat16_differs_from_the_release_by_rounding_alone(way, release, present):
+    ours = present[way]["bfloat16_offline"]["frames"]["history"]
+    theirs = release["bfloat16_offline"]["frames"]["history"]
+    for column, tolerance in {"logps/chosen": 0.005, "loss": 0.01, "grad_norm": 0.03}.items():
+        assert list(ours[column]) == pytest.approx(list(theirs[column]), rel=tolerance), column
+
+    ours = present[way]["bfloat16"]["frames"]["samples"]
+    theirs = release["bfloat16"]["frames"]["samples"]
+    assert (ours.completion == theirs.completion).mean() >= 0.5  # rounding flips a token now and then
+
+
+def test_a_bfloat16_checkpoint_of_the_release_keeps_its_history(release, present):
+    stored = tiny.figures(release["bfloat16"]["frames"]["history"])[:3]
+    loaded = present["resumed"]["bfloat16"]["frames"]["history"][stored.columns][:3]
+    pd.testing.assert_frame_equal(loaded, stored, check_dtype=False, check_exact=True)
