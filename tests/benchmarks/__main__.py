@@ -83,10 +83,11 @@ def offline():
         side_by_side(loss, 4, "float32", others=["trl"])
 
 
-def slow_judge():
+def judge_that_sleeps(remote):
     """Not in turns: a judge that looks ahead would go on while the other side works."""
-    sleep = typical(measure("kit", "reviews", 7, precision=AUTO))
-    waiting, ahead = (measure("kit", "reviews", 12, precision=AUTO, sleep=sleep, lookahead=lag) for lag in (0, 1))
+    options = dict(precision=AUTO, remote=remote)
+    sleep = typical(measure("kit", "reviews", 7, sleep=0, **options))
+    waiting, ahead = (measure("kit", "reviews", 12, sleep=sleep, lookahead=lag, **options) for lag in (0, 1))
     print(
         f"a judge that sleeps {sleep:.2f} s: a step takes {typical(waiting):.2f} s, and {typical(ahead):.2f} s with "
         f"lookahead=1, which is {typical(ahead) / typical(waiting):.2f} of it",
@@ -94,9 +95,17 @@ def slow_judge():
     )
 
 
+def slow_judge():
+    judge_that_sleeps(remote=True)
+
+
+def slow_classifier():
+    judge_that_sleeps(remote=False)
+
+
 def staleness():
     """What learning from the samples of one step ago costs."""
-    for seed in range(3):
+    for seed in range(2):
         for lag in (0, 1):
             log = measure("kit", "reviews", 15, precision=AUTO, seed=seed, lookahead=lag)["log"]
             means = [fmean(row["objective/scores"] for row in log[start : start + 5]) for start in range(0, 15, 5)]
@@ -175,7 +184,8 @@ def scale():
 
 print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, precision='auto' is {AUTO}")
 print(f"a large product in {AUTO} does up to {peak_rate(AUTO) / 1e9:.0f} GFLOPS", flush=True)
-PARTS = [best, padded, groups, slow_judge, staleness, long_prompts, compiled, steps, offline, scale, target]
+PARTS = [best, padded, groups, slow_judge, slow_classifier, staleness, long_prompts, compiled]
+PARTS += [steps, offline, scale, target]
 BY_NAME = {part.__name__: part for part in PARTS}
 for name in sys.argv[1:] or BY_NAME:
     if name in AUTO_STEPS:

@@ -93,11 +93,11 @@ def workload(name):
 
 
 def sleeping(reward, seconds):
-    """`reward`, as if it were behind a network."""
+    """`reward` after a wait for a network. With None, a reward that costs nothing here."""
 
     def slow(prompts, completions, **_):
         time.sleep(seconds)
-        return reward(prompts, completions)
+        return reward(prompts, completions) if reward else [-float(len(text)) for text in completions]
 
     return slow
 
@@ -121,7 +121,7 @@ def reached(rewards, target):
     return target is not None and len(rewards) >= 5 and fmean(rewards[-5:]) >= target
 
 
-def kit(name, steps, seed, precision, target, batch_size, at_least=0, sleep=0, compile=False, **more):
+def kit(name, steps, seed, precision, target, batch_size, at_least=0, sleep=None, compile=False, **more):
     from odpo_kit import Session
     from odpo_kit.sampling import TorchSampler
 
@@ -130,8 +130,10 @@ def kit(name, steps, seed, precision, target, batch_size, at_least=0, sleep=0, c
     if compile:
         warnings.filterwarnings("error", "The compiled|compile=True")  # or the plain step would be timed
         options["sampler"] = TorchSampler(compile=True)
+    if sleep is not None:
+        reward = sleeping(None if options.pop("remote") else reward, sleep)
     loss_type = {"orpo": "orpo", "groups": "grpo"}.get(name, "sigmoid")
-    session = Session(model, rows, sleeping(reward, sleep) if sleep else reward, loss_type=loss_type, **options)
+    session = Session(model, rows, reward, loss_type=loss_type, **options)
     log, hit = [], False
     while len(log) < steps and not (hit and len(log) >= at_least):
         wait_for_the_others()

@@ -66,7 +66,7 @@ class Side:
 
     def check(self):
         if self.result == {}:
-            sys.exit(self.errors.read_text()[-3000:])
+            sys.exit(f"{self.errors.read_text()[-3000:]}\n{self.process.args[-1]} ended with {self.process.returncode}")
         package = (self.result or {}).get("package", self.home)
         assert Path(package).is_relative_to(self.home), "the wrong odpo_kit was imported"
 
