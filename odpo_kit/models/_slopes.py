@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from ._chains import additive
 from ._compute import Compute
 from ._copies import trained
 from ._loading import Model
@@ -36,7 +37,7 @@ def with_trained(model: Model, tensors: Mapping[str, Tensor]) -> Model:
 # %% ../../nbs/models/slopes.ipynb #53b71332
 def _plain_attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Any:
     if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -torch.inf)
+        attn_mask = additive(attn_mask, query.dtype)
     return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, attn_mask, **options)[0]
 
 

@@ -55,7 +55,8 @@ class MicroBatcher:
 
     def _divide(self, scorer: Scorer, groups: Sequence[Group], halvings: int) -> Division:
         share = list(self._processes.share(range(len(groups))))
-        own = [share[place] for place in by_length(scorer.policy, [_longest(groups[index]) for index in share])]
+        lengths = [_longest(groups[index]) for index in share]
+        own = [share[place] for place in by_length(scorer.policy, lengths)]
         if scorer.config.micro_batch_size:
             size = max(1, scorer.config.micro_batch_size >> halvings)
             return [own[start : start + size] for start in range(0, len(own), size)]
