@@ -41,6 +41,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'odpo_kit.errors.OdpoWarning': ('errors.html#odpowarning', 'odpo_kit/errors.py'),
                                  'odpo_kit.errors.StateError': ('errors.html#stateerror', 'odpo_kit/errors.py'),
                                  'odpo_kit.errors.StorageError': ('errors.html#storageerror', 'odpo_kit/errors.py'),
+                                 'odpo_kit.errors._holding_warnings': ('errors.html#_holding_warnings', 'odpo_kit/errors.py'),
                                  'odpo_kit.errors._require': ('errors.html#_require', 'odpo_kit/errors.py'),
                                  'odpo_kit.errors._suggest': ('errors.html#_suggest', 'odpo_kit/errors.py'),
                                  'odpo_kit.errors._warn': ('errors.html#_warn', 'odpo_kit/errors.py')},

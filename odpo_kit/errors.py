@@ -9,7 +9,8 @@ __all__ = ['OdpoError', 'ConfigError', 'DataError', 'ModelError', 'JudgeError', 
 # %% ../nbs/errors.ipynb #2062f5b4
 import importlib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
 from types import ModuleType
@@ -120,8 +121,25 @@ class OdpoWarning(UserWarning):
 _LISTENER: ContextVar[Callable[[str, str], None] | None] = ContextVar("odpo_kit_listener", default=None)
 
 
+_HELD_BACK: ContextVar[list[str] | None] = ContextVar("odpo_kit_held_back", default=None)
+
+
+@contextmanager
+def _holding_warnings() -> Iterator[list[str]]:
+    """Collects the warnings of a mere look. They enter no record, and do not count as given."""
+    held: list[str] = []
+    before = _HELD_BACK.set(held)
+    try:
+        yield held
+    finally:
+        _HELD_BACK.reset(before)
+
+
 def _warn(message: str, name: str = "") -> None:
     """Warn, and tell the listener if there is one. `name` is what the events call this kind of warning."""
+    if (held := _HELD_BACK.get()) is not None:
+        held.append(message)
+        return
     listener = _LISTENER.get()
     if listener is not None:
         listener(name, message)

@@ -128,7 +128,7 @@ class LogCompletionsCallback(_TableCallback):
         self._record(run, rows)
 
 # %% ../../nbs/callbacks/completions.ipynb #ed2800d3
-_RATES = ("win_rate", "win_rate_low", "win_rate_high", "lc_win_rate", "avg_win_prob")
+_RATES = [rate + end for rate in ("win_rate", "lc_win_rate", "avg_win_prob") for end in ("", "_low", "_high")]
 
 
 def _figures_to_log(

@@ -7,7 +7,7 @@ __all__ = ['Whole', 'from_text', 'fitted_batch']
 
 # %% ../../nbs/data/fitting.ipynb #995a355f
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ._answers import encode_answers
 from ._encoding import TextEncoder
@@ -100,8 +100,11 @@ def fitted_batch(
                 continue
             fitted = whole.encoded if limits.fits(sizes[-1]) else _fitted(encoder, whole, limits)
         counts["truncated"] += fitted != whole.encoded
-        if _teaches(fitted):
-            groups.append(group_of(row, index, fitted))
-        else:
+        if not _teaches(fitted):
             counts["skipped"] += 1
+            continue
+        group = group_of(row, index, fitted)
+        if len(fitted.prompt) < len(whole.encoded.prompt):
+            group = replace(group, prompt=replace(group.prompt, read=encoder.decode(fitted.prompt)))
+        groups.append(group)
     return Batch(groups, counts=counts), sizes

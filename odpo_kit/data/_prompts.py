@@ -42,7 +42,8 @@ def encode_prompts(
                 continue
             ids = cut_ids(shown, room, config.truncation_mode)
         columns = {name: value for name, value in row.items() if name != "prompt"}
-        prompts.append(Prompt(row["prompt"], ids, columns, seed_key, index if from_dataset else None))
+        read = encoder.decode(ids) if len(ids) < len(shown.ids) else None
+        prompts.append(Prompt(row["prompt"], ids, columns, seed_key, index if from_dataset else None, read))
     return prompts, sizes
 
 

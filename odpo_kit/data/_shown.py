@@ -17,7 +17,7 @@ from ._encoding import TextEncoder
 from ._marks import checked_opening
 from ._rows import CONTEXT, Row, is_blank
 from ._templates import ChatTemplate
-from ..errors import DataError, _warn
+from ..errors import _HELD_BACK, DataError, _warn
 from ..records._text import Messages, as_text
 
 # %% ../../nbs/data/shown.ipynb #b7553bc5
@@ -34,9 +34,11 @@ class Notices:
 
     def give(self, kind: str, message: str) -> None:
         """Warn, unless this kind has had its warning."""
-        if self.wants(kind):
+        if not self.wants(kind):
+            return
+        if _HELD_BACK.get() is None:
             self.given.add(kind)
-            _warn(message, kind)
+        _warn(message, kind)
 
 
 @contextmanager

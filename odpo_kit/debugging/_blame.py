@@ -17,22 +17,23 @@ from ._following import curve
 from ._group_shares import GroupShare
 from ..errors import ConfigError, StateError
 from ..records._groups import ends, is_pair, own
-from ..records._text import Html, TextFrame, as_text, counted, escape
+from ..records._text import Html, TextFrame, as_text, counted, escape, shown_as_one, spelled, token_count
 from ..records._views import Record, with_columns
 
 # %% ../../nbs/debugging/blame.ipynb #21763b89
 def shaded(pieces: Sequence[str], shares: Sequence[float], scale: float) -> Html:
     """A completion, blue where a token raised the probe and orange where it lowered it. `scale` is fully shaded."""
-    spans = []
-    for piece, share in zip(pieces, shares, strict=True):
+    parts = []
+    for places in shown_as_one(pieces):
+        piece = "".join(pieces[places])
+        share = sum(shares[places])
         shade = 0.6 * min(1.0, abs(share) / scale) if scale else 0
         style = f"background:rgba({'30,136,229' if share > 0 else '245,140,0'},{shade:.2f})"
         if share < -scale / 4:
             style += ";text-decoration:underline dotted"
-        spans.append(f'<span class="odpo-token" style="{style}" title="share {share:+.3g}">{escape(piece)}</span>')
-    view = Html("".join(spans))
-    view.plain = "".join(pieces)
-    return view
+        hover = f"share {share:+.3g}{token_count(places)}"
+        parts.append((piece, f'<span class="odpo-token" style="{style}" title="{hover}">{escape(piece)}</span>'))
+    return spelled(parts)
 
 
 def _shown(found: Sequence[GroupShare]) -> list[dict[str, object]]:

@@ -75,8 +75,10 @@ class Sides:
         rows = [(prompt, completion) for prompt, *both in duels for completion in both]
         tokens = self.generator.processes.map(self._tokens, rows)
         scores = self.generator.processes.map(lambda share: self._scores(judge, share, dataset_columns), duels)
-        texts = [completion.text for _, completion in rows]
-        answers = [Answer(*answer) for answer in zip(texts, tokens, scores, strict=True)]
+        answers = [
+            Answer(completion.text, own_tokens, score, completion.finished)
+            for (_, completion), own_tokens, score in zip(rows, tokens, scores, strict=True)
+        ]
         return Comparison([prompt for prompt, _, _ in duels], answers[1::2], answers[::2])
 
     def _kl(self, duels: Sequence[Duel]) -> list[float]:

@@ -76,4 +76,4 @@ def load_runs(folders: Location | Iterable[Location]) -> Runs:
     paths = [Path(folder).expanduser().resolve() for folder in listed]
     found = {path: run for folder in paths for path, run in _found_in(folder)}
     root = os.path.commonpath([path.parent for path in found])
-    return Runs(_with_settings({os.path.relpath(path, root): run for path, run in found.items()}))
+    return Runs(_with_settings({os.path.relpath(path, root): run for path, run in found.items()}), Path(root))

@@ -172,7 +172,8 @@ def train_reward_model(
         input_format: As for `RewardModel`. "auto" reads strings as text, and chats by the template or else as a pair.
         max_length: The most tokens of a text in training. By default all that the model reads.
         peft_config: A peft config with `task_type="SEQ_CLS"`. The adapter is merged in at the end.
-        **options: `batch_size` (8), `epochs` (2), `learning_rate` (5e-5), `seed`, or any of `TrainingArguments`.
+        **options: `batch_size` (8), `epochs` (2), `learning_rate` (5e-5), `seed`, or others of `TrainingArguments`.
+            Those that set when it evaluates, which model it keeps and how it batches are refused.
 
     Returns:
         A `RewardModel`. Its `metrics` have `train_loss`, and with held-out pairs `eval_accuracy` with its interval,

@@ -8,6 +8,8 @@ __all__ = ['Metrics', 'label', 'Runs']
 # %% ../../nbs/experiments/runs.ipynb #34f81a48
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from ..errors import ConfigError, DataError, _suggest
 from ..evaluation._intervals import Mean, t_mean, t_tails
 from ._records import RunRecord
 from ._tables import Table
+from ._watching import FinishedRun
 from ..history._updates import plain
 from ..records._text import counted
 
@@ -69,6 +72,7 @@ class Runs(Mapping[str, RunRecord]):
 
     Args:
         records: Each run's record, by name. `sweep` and `load_runs` give them.
+        folder: The folder that holds each run's own under its name, for `dashboard`.
 
     Attributes:
         failed: The error of each run that failed, by its name.
@@ -78,7 +82,8 @@ class Runs(Mapping[str, RunRecord]):
         runs["seed=0"].history
     """
 
-    def __init__(self, records: Mapping[str, RunRecord]) -> None:
+    def __init__(self, records: Mapping[str, RunRecord], folder: Path | None = None) -> None:
+        self._folder = folder
         self._finished = {name: run for name, run in records.items() if run.error is None}
         self.failed = {name: run.error for name, run in records.items() if run.error is not None}
 
@@ -149,6 +154,29 @@ class Runs(Mapping[str, RunRecord]):
         if any(len(runs) < _LEAST_SEEDS for runs in self._settings().values()):
             note += " With fewer than three seeds no interval is given."
         return Table(rows, note + self._failures_note())
+
+    @cached_property
+    def _watched(self) -> list[Any]:
+        return [
+            FinishedRun(name, setting, self[name], self._folder and Path(self._folder, name))
+            for name, setting in self._labels().items()
+        ]
+
+    def dashboard(self) -> Any:
+        """Show all the runs in one dashboard, with a colour for each setting. No model is loaded.
+
+        Returns:
+            A widget to show as the last line of a cell. It has the completions of the runs that kept a folder.
+
+        Example:
+            # needs a sweep
+            runs.dashboard()
+        """
+        from odpo_kit.widgets._dashboard import dashboard
+
+        if not self:
+            raise DataError(f"No run has finished. {self!r}")
+        return dashboard(*self._watched)
 
     def _find(self, wanted: object) -> str:
         """The label of the one setting that `wanted` names."""

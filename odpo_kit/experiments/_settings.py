@@ -144,6 +144,14 @@ def _output_dir(setting: object, file: Path) -> str:
     return folder
 
 
+def _defaults_of_loss(loss_type: object) -> Settings:
+    if loss_type is None:
+        return {}
+    from odpo_kit.objectives._table import defaults_of  # late, since it loads torch
+
+    return defaults_of(loss_type)
+
+
 def read_settings(file: Path, words: Sequence[str] = ()) -> Settings:
     """The settings in `file`, with those that `words` of the command line give in their place."""
     written = _written(file)
@@ -166,5 +174,6 @@ def read_settings(file: Path, words: Sequence[str] = ()) -> Settings:
             raise ConfigError(f"{key} is {name!r}, and there is no such folder beside {file.name} or here.")
     settings["output_dir"] = _output_dir(settings.get("output_dir"), file)
     settings.setdefault("python_path", list(dict.fromkeys([os.path.abspath(file.parent), str(here)])))
-    options = {option.name: _typed(option, settings.get(option.name, option.default)) for option in fields(Config)}
+    given = _defaults_of_loss(settings.get("loss_type")) | settings
+    options = {option.name: _typed(option, given.get(option.name, option.default)) for option in fields(Config)}
     return {key: settings[key] for key in _KEYS if key in settings and key not in options} | options

@@ -161,4 +161,4 @@ def sweep(make: Make, output_dir: str | os.PathLike[str], *, steps: int | None =
         records[point.name] = record if record.error else RunRecord.read(path)
         if record.error:
             _warn(f"The run {point.name} failed, and the sweep goes on. {record.error}")
-    return Runs({point.name: records[point.name] for point in sorted(points, key=lambda point: point.place)})
+    return Runs({point.name: records[point.name] for point in sorted(points, key=lambda point: point.place)}, root)

@@ -64,7 +64,8 @@ def _group_body(group: Group) -> Body:
         for completion in group.completions
     ]
     prompt = group.prompt
-    return {"row": prompt.row, "ids": prompt.ids, "seed_key": prompt.seed_key, "completions": completions}
+    cut = {} if prompt.read is None else {"read": prompt.read}
+    return {"row": prompt.row, "ids": prompt.ids, "seed_key": prompt.seed_key, "completions": completions} | cut
 
 
 def _outcome_body(outcome: Outcome) -> Body:
@@ -92,7 +93,7 @@ Rows = Mapping[int, Mapping[str, Any]]  # by their index in the dataset
 
 def _group_of(body: Body, index: int, rows: Rows) -> Group:
     columns = dict(rows[body["row"]])
-    prompt = Prompt(columns.pop("prompt"), body["ids"], columns, body["seed_key"], body["row"])
+    prompt = Prompt(columns.pop("prompt"), body["ids"], columns, body["seed_key"], body["row"], body.get("read"))
     completions = [
         Completion(**each | {"old_logps": unpacked(each["old_logps"]), "index": number})
         for number, each in enumerate(body["completions"])

@@ -7,17 +7,21 @@ __all__ = ['completion_rows', 'is_evaluated', 'evaluation_rows']
 
 # %% ../../nbs/history/rows.ipynb #aad36d30
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from ._log import DATASET_COLUMNS, TOKEN_COLUMNS, LogRow
+from ._log import DATASET_COLUMNS, MESSAGES, READ, TOKEN_COLUMNS, LogRow
 from ._updates import plain
 from ..records._groups import Batch, Completion, Prompt
 from ..records._results import Evaluation
 from ..records._scores import ScoredGroup, Tokens
-from ..records._text import as_text
+from ..records._text import Messages, as_text
 from ..records._views import own_columns
 
 # %% ../../nbs/history/rows.ipynb #35cc841d
+def _messages(content: str | Messages) -> LogRow:
+    return {} if isinstance(content, str) else {MESSAGES: json.dumps(plain(content))}
+
+
 def _row(step: int, index: int, prompt: Prompt, completion: Completion, tokens: Tokens | None) -> LogRow:
     row = {"step": step, "prompt_index": index, "prompt": as_text(prompt.content), "completion": completion.text}
     row |= {"score": completion.score, **completion.parts, "finished": completion.finished, "role": completion.role}
@@ -31,24 +35,33 @@ def _row(step: int, index: int, prompt: Prompt, completion: Completion, tokens: 
     return row
 
 
+def _group_rows(
+    step: int, index: int, prompt: Prompt, both: Iterable[tuple[Completion, Tokens | None]]
+) -> list[LogRow]:
+    """The first row also has what a screen needs to show the prompt."""
+    rows = [_row(step, index, prompt, completion, tokens) for completion, tokens in both]
+    rows[0] |= _messages(prompt.content)
+    if prompt.read is not None:
+        rows[0][READ] = prompt.read
+    return rows
+
+
 def completion_rows(step: int, batch: Batch, scores: Sequence[ScoredGroup]) -> list[LogRow]:
     """The rows of one step. `scores` are those of the batch's groups."""
+    rows = []
     if batch.sampled is None:
-        return [
-            _row(step, index, scored.group.prompt, completion, tokens)
-            for index, scored in enumerate(scores)
-            for completion, tokens in scored.completions()
-        ]
+        for index, scored in enumerate(scores):
+            rows += _group_rows(step, index, scored.group.prompt, scored.completions())
+        return rows
+
     trained_on = {
         (scored.group.index, completion.index): (completion, tokens)
         for scored in scores
         for completion, tokens in scored.completions()
     }
-    rows = []
     for index, group in enumerate(batch.sampled):
-        for number, drawn in enumerate(group.completions):
-            completion, tokens = trained_on.get((index, number), (drawn, None))
-            rows.append(_row(step, index, group.prompt, completion, tokens))
+        both = [trained_on.get((index, number), (drawn, None)) for number, drawn in enumerate(group.completions)]
+        rows += _group_rows(step, index, group.prompt, both)
     return rows
 
 # %% ../../nbs/history/rows.ipynb #4c3709de
@@ -69,5 +82,7 @@ def evaluation_rows(step: int, by_set: Mapping[str, Evaluation]) -> list[LogRow]
         judged = table.to_dict("records") if "win" in table else []
         for index, found in enumerate(judged):
             row = {"step": step, "set": name, "prompt_index": index, "prompt": as_text(found["prompt"])}
-            rows.append(row | {column: found[column] for column in _JUDGED if column in found})
+            rows.append(
+                row | {column: found[column] for column in _JUDGED if column in found} | _messages(found["prompt"])
+            )
     return rows

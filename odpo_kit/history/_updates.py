@@ -77,11 +77,11 @@ def _group_body(group: Group) -> Body:
         "ids": prompt.ids,
         "columns": plain(prompt.columns),
         "completions": completions,
-    }
+    } | ({} if prompt.read is None else {"read": prompt.read})
 
 
 def _group_of(body: Body) -> Group:
-    prompt = Prompt(body["prompt"], body["ids"], body["columns"], row=body["row"])
+    prompt = Prompt(body["prompt"], body["ids"], body["columns"], row=body["row"], read=body.get("read"))
     return Group(prompt, [_completion_of(each) for each in body["completions"]])
 
 

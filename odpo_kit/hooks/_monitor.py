@@ -41,6 +41,9 @@ class LogReader(Protocol):
     def evaluations(self) -> pd.DataFrame:
         """A row per held-out prompt at each evaluation."""
 
+    def stored(self, name: str, step: int | None = None) -> pd.DataFrame:
+        """The "completions" or "evaluations" with every column that is kept, such as a chat's messages."""
+
 # %% ../../nbs/hooks/monitor.ipynb #11240dde
 class Monitor(Protocol):
     """What panels use of a session, or of a run in another process."""
@@ -66,6 +69,12 @@ class Monitor(Protocol):
 
     def held_out(self) -> Sequence[Mapping[str, Any]]:
         """The held-out rows that have a prompt. Not for a closed session."""
+
+    def training_prompts(self) -> Sequence[Mapping[str, Any]]:
+        """Some rows of the training data; none of a remote run. Not for a closed session."""
+
+    def parent(self) -> object:
+        """The session that this one was forked or replayed from, if that still exists; else None."""
 
     def writing(self) -> Any:
         """What the model wrote at each step, as a `debugging` `Writing`; None if finding that out needs the model."""

@@ -136,6 +136,10 @@ class LabelQueue:
             card = next(iter(self._waiting.values()), None)
             return QueueProgress(card, len(self._waiting), len(self._labels))
 
+    def files(self) -> list[Path]:
+        """Where each label is written as it is given."""
+        return list(self._files)
+
     def labelled(self) -> list[Card]:
         """The cards that have a label, oldest first."""
         with self._lock:
@@ -187,6 +191,7 @@ class LabelQueue:
             self.take_over(list(stored.values()))
             if file not in self._files:
                 self._files.append(file)
+                self.version += 1
 
     def _write(self, card: Card) -> None:
         for file in self._files:

@@ -23,6 +23,7 @@ class Prompt:
     columns: Mapping[str, Any] = field(default_factory=dict)
     seed_key: str = ""  # where in the run it stands; its random numbers are hashed from this
     row: int | None = None  # its index in the dataset; None if it was typed in
+    read: str | None = field(default=None, compare=False)  # the text of its ids, if it was cut to fit
 
 # %% ../../nbs/records/groups.ipynb #0a9cbfa5
 Value = TypeVar("Value")

@@ -25,6 +25,7 @@ class Answer:
     text: str
     tokens: Tokens
     score: float | None = None
+    finished: bool = True
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -80,8 +81,9 @@ def _named_code(name: str) -> Callable[..., NoReturn]:
 def _comparison(result: Message) -> Comparison:
     sides = []
     for side in result["sides"]:
-        sides.append([Answer(answer["text"], Tokens(**answer["tokens"]), answer["score"]) for answer in side])
-    return Comparison([Prompt(text, []) for text in result["prompts"]], *sides)
+        sides.append([Answer(**answer | {"tokens": Tokens(**answer["tokens"])}) for answer in side])
+    both = zip_longest(result["prompts"], result.get("read", []))
+    return Comparison([Prompt(content, [], read=read) for content, read in both], *sides)
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,15 @@ class _RemoteMonitor:
         return tuple(status["progress"]) if status["status"] in ALIVE and status["progress"] else None
 
     def held_out(self) -> list[dict[str, Any]]:
-        return [{"prompt": prompt} for prompt in self._mailbox.status().get("held_out", [])]
+        status = self._mailbox.status()
+        both = zip_longest(status.get("held_out", []), status.get("held_out_context", []))
+        return [{"prompt": prompt, **(context or {})} for prompt, context in both]
+
+    def training_prompts(self) -> list[dict[str, Any]]:
+        return []
+
+    def parent(self) -> None:
+        return None
 
     def writing(self) -> Writing | None:
         snapshot = self.log.snapshot()

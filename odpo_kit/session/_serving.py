@@ -11,11 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..data._rows import CONTEXT
 from ..errors import StateError
+from ..history._updates import plain
 from ..hooks._callback import Run
 from ..judging._rewards import name_of
 from ..records._results import Comparison, compared
-from ..records._text import as_text
 from ._assembly import Assembly
 from ._control import Control
 from ._ending import end
@@ -36,7 +37,7 @@ def description(assembly: Assembly, control: Control, progress: tuple[int, int |
     """How the session stands, for other processes."""
     loop = assembly.loop
     options = vars(loop.config)
-    rows = [row for rows in assembly.parts.held_out.prompts.values() for _, row in rows[:50]]
+    rows = [row for rows in assembly.parts.held_out.prompts.values() for _, row in rows[:50] if "prompt" in row]
     is_stepped = control.busy or control.by_hand
     return {
         "status": control.outside_status,
@@ -44,7 +45,8 @@ def description(assembly: Assembly, control: Control, progress: tuple[int, int |
         "progress": progress,
         "config": {name: value for name, value in options.items() if not callable(value)},
         "code": {name: name_of(value) for name, value in options.items() if callable(value)},
-        "held_out": [row["prompt"] for row in rows if "prompt" in row],
+        "held_out": [row["prompt"] for row in rows],
+        "held_out_context": [{name: plain(row[name]) for name in CONTEXT if name in row} for row in rows],
         "answers": bool(is_stepped) or loop.processes.count == 1,
         **control.failure,
     }
@@ -92,7 +94,8 @@ class Server:
             case {"do": "compare", "prompts": list(prompts), "options": dict(options)}:
                 rows = compared(self.session.compare(prompts, **options))
                 sides = [[asdict(policy) for _, policy, _ in rows], [asdict(reference) for _, _, reference in rows]]
-                return {"prompts": [as_text(prompt.content) for prompt, _, _ in rows], "sides": sides}
+                contents = [plain(prompt.content) for prompt, _, _ in rows]
+                return {"prompts": contents, "read": [prompt.read for prompt, _, _ in rows], "sides": sides}
             case _:
                 raise StateError("That is no request that the run knows. Send requests through attach().")
         return None

@@ -60,7 +60,15 @@ from ._control import Control
 from ._driving import Drive
 from ._ending import end, save_changes, stepping_by_hand
 from ._goal import Goal, Until
-from ._inquiry import bisect_in, blame_in, follow_in, off_the_record, walking, warn_of_late_start
+from odpo_kit.session._inquiry import (
+    bisect_in,
+    blame_in,
+    follow_in,
+    looking,
+    off_the_record,
+    walking,
+    warn_of_late_start,
+)
 from ._loading import load_assembly
 from ._measures import Measured, measure_of
 from ._presence import Presence, weakly
@@ -95,6 +103,8 @@ class _LocalMonitor:
     closed: bool
     progress: Callable[[], tuple[int, int | None] | None]
     held_out: Callable[[], list[Row]]
+    training_prompts: Callable[[], list[Row]]
+    parent: Callable[[], object]
     step_once: Callable[[], None]
     mix: Callable[..., Weights]
     writing: Callable[[], Writing | None]
@@ -168,6 +178,7 @@ class Session(Run):
         self._goal: Goal | None = None
         self._label = label
         self._forks = 0
+        self._parent: Callable[[], object] = lambda: None
         self._sampled: tuple[str, Writing | None] = ("", None)  # after the journal's entry of that id
         self._presence = assembly.store.folder and Presence(assembly.store.folder, weakly(self._serve))
         if self._presence:
@@ -547,6 +558,8 @@ class Session(Run):
     def compare(self, prompts: object, *, weights: Weights | None = None, **options: Any) -> Comparison:
         """Show policy beside reference, with the same random numbers for both and at every call.
 
+        A held-out prompt gets those that it has in an evaluation.
+
         Args:
             prompts: A prompt, a list of them or a dataset.
             weights: An average or a merge, in place of the policy's weights.
@@ -555,8 +568,8 @@ class Session(Run):
         Example:
             session.compare(prompts[:2], temperature=0)
         """
-        with self._turn() as assembly:
-            return assembly.evaluator.compare(prompts, weights, options)
+        with self._turn() as assembly, looking():
+            return assembly.evaluator.compare(prompts, weights, options, self._held_out)
 
     @_takes_options(_EVALUATION)
     def evaluate(
@@ -702,7 +715,7 @@ class Session(Run):
             forked, warnings = fork(assembly, step, options)
             self._forks += 1
             label = fork_label(self._label, self._forks, step, options)
-            return object.__new__(type(self))._adopt(forked, label, warnings)
+            return self._child(forked, label, warnings)
 
     # Asking why.
 
@@ -856,7 +869,7 @@ class Session(Run):
             assembly = assembly_on(walk)
             assembly.watches = self._assembly.watches
             label = f"{fork_label(self._label, self._forks + 1, None, {})} ({edits})"
-            replayed = object.__new__(type(self))._adopt(assembly, label, warnings)
+            replayed = self._child(assembly, label, warnings)
             with replayed._turn():
                 Retraining(replayed._stepper, walk, edits).run()
             self._forks += 1
@@ -868,6 +881,11 @@ class Session(Run):
             self._refuse_sharded(what, f"{instead and f'{instead}, or '}save() and Session.load() without sharding")
             assembly.recorder.catch_up()
             return walking(Walk(assembly.parts))
+
+    def _child(self, assembly: Assembly, label: str, warnings: Sequence[str]) -> Self:
+        child = object.__new__(type(self))._adopt(assembly, label, warnings)
+        child._parent = weakref.ref(self)
+        return child
 
     def _around(self, assembly: Assembly) -> Self:
         return object.__new__(type(self))._adopt(assembly, self._label)
@@ -1120,8 +1138,18 @@ class Session(Run):
     @property
     def monitor(self) -> Monitor:
         """What panels read and press."""
-        calls = (self._progress, self._held_out_prompts, self._step_once, self._mix, self._writing_at_hand)
-        return _LocalMonitor(self._log, self._label, self._closed, *calls)
+        return _LocalMonitor(
+            log=self._log,
+            label=self._label,
+            closed=self._closed,
+            progress=self._progress,
+            held_out=self._held_out_prompts,
+            training_prompts=self._training_prompts,
+            parent=self._parent,
+            step_once=self._step_once,
+            mix=self._mix,
+            writing=self._writing_at_hand,
+        )
 
     def _progress(self) -> tuple[int, int | None] | None:
         goal = self._goal
@@ -1130,8 +1158,11 @@ class Session(Run):
     def _held_out_prompts(self) -> list[Row]:
         return [row for rows in self._held_out.prompts.values() for _, row in rows if "prompt" in row]
 
+    def _training_prompts(self) -> list[Row]:
+        return [row for _, row in self._loop.loader.sample() if "prompt" in row]
+
     def _step_once(self) -> None:
-        if self.status == "paused" and self._goal:
+        if self.status in ("paused", "failed") and self._goal:
             self._start(self._goal, once=True)
         else:
             self.start(1)

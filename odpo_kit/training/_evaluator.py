@@ -49,11 +49,11 @@ class Evaluator:
         self._version: WeightsVersion | None = None
         self._kept: dict[str, Batch] = {}
 
-    def _prepared(self, rows: Rows, options: Options) -> tuple[list[Prompt], Config]:
+    def _prepared(self, rows: Rows, options: Options, seed_keys: Sequence[str] = ()) -> tuple[list[Prompt], Config]:
         own = self._loop.config
         seed = own.seed if own.eval_seed is None else own.eval_seed
         config = _changed(own, {"seed": seed, "num_generations": 1, **options}, _SAMPLING)
-        return self._loop.loader.prompts(rows, evaluation_seed_keys(len(rows)), config), config
+        return self._loop.loader.prompts(rows, seed_keys or evaluation_seed_keys(len(rows)), config), config
 
     def _policy(self, weights: Weights | None) -> Model:
         models = self._loop.models
@@ -97,10 +97,13 @@ class Evaluator:
             return self._reference_samples(self._loop.models.baseline(), prompts, config)
         return self._generator.samples(self._loop.models.policy, prompts, config)
 
-    def compare(self, given: object, weights: Weights | None, options: Options) -> Comparison:
+    def compare(
+        self, given: object, weights: Weights | None, options: Options, held_out: HeldOut | None = None
+    ) -> Comparison:
         """Both models' completions, to read."""
         _changed(self._loop.config, options, _EVALUATION)
-        prompts, config = self._prepared(typed_rows(given), options)
+        rows = typed_rows(given)
+        prompts, config = self._prepared(rows, options, held_out.seed_keys(rows) if held_out else ())
         columns = {name for _, row in self._loop.loader.feed.probed for name in row}
         return self._sides(prompts, config, weights).comparison(self._loop.judge, columns)
 

@@ -7,6 +7,7 @@ __all__ = ['Rows', 'held_out_sets', 'prompt_kinds', 'stored_kind', 'HeldOut', 't
 
 # %% ../../nbs/training/held_out.ipynb #bcd7d160
 import copy
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -22,7 +23,9 @@ from ..judging._interface import Judge, check_judge
 from ..objectives._table import objective_of
 from ..records._groups import Prompt
 from ..records._results import Evaluation
+from ..records._text import as_text
 from ..records._views import with_own_column
+from ..sampling._generator import evaluation_seed_keys
 from ._loader import check_labels
 
 # %% ../../nbs/training/held_out.ipynb #c4e980ee
@@ -91,6 +94,19 @@ class HeldOut:
         if stored and self._why_not_stored:
             raise DataError(self._why_not_stored)
         return copy.deepcopy(self._stored if stored else self.prompts)
+
+    def seed_keys(self, rows: Rows) -> list[str]:
+        """Seed keys under which a held-out prompt draws what it draws in an evaluation. A repeated prompt differs."""
+        in_evaluation: dict[str, str] = {}
+        for own_rows in self.prompts.values():
+            for (_, row), key in zip(own_rows, evaluation_seed_keys(len(own_rows)), strict=True):
+                if "prompt" in row:
+                    in_evaluation.setdefault(as_text(row["prompt"]), key)
+
+        texts = [as_text(row["prompt"]) for _, row in rows]
+        counts = Counter(texts)
+        by_place = zip(texts, evaluation_seed_keys(len(rows)), strict=True)
+        return [in_evaluation.get(text, key) if counts[text] == 1 else key for text, key in by_place]
 
     def check(self, config: Config, judge: Judge | None) -> None:
         """Refuse a schedule of evaluations that would fail."""

@@ -9,9 +9,9 @@ __all__ = ['Branch', 'Branches']
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ._view import Watched
+from ._view import ACTIVE, Watched
 
 # %% ../../nbs/widgets/branches.ipynb #7f09b6a5
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Branch:
 
 # %% ../../nbs/widgets/branches.ipynb #9cdb2cd3
 class Branches:
-    """Owns the replays and forks that a panel has made."""
+    """Owns the replays and forks that a widget has made."""
 
     def __init__(self) -> None:
         self._branches: list[Branch] = []
@@ -50,6 +50,20 @@ class Branches:
     def release(self, is_done_with: Callable[[Branch], bool]) -> None:
         with self._lock:
             self._branches = [branch for branch in self._branches if not is_done_with(branch)]
+
+    def discard(self, unwanted: Branch) -> None:
+        """Let go of one, and stop it. Those that were made from it stay."""
+        if unwanted.session.status in ACTIVE:
+            unwanted.session.stop(wait=False)  # else it would train on, out of sight
+        with self._lock:
+            self._branches = [
+                replace(branch, parent=unwanted.parent) if branch.parent() is unwanted.session else branch
+                for branch in self._branches
+                if branch.session is not unwanted.session
+            ]
+
+    def of(self, session: Watched) -> Branch | None:
+        return next((branch for branch in self.living() if branch.session is session), None)
 
     def release_replays_of(self, parent: Watched) -> None:
         self.release(lambda branch: branch.parent() is parent and branch.is_mere_replay)

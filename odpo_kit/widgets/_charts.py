@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Chart', 'column_names', 'win_rate_charts', 'reward_vs_kl_charts', 'usual_charts', 'ChartOptions', 'figure',
-           'chart_frame', 'legend', 'chart_grid']
+           'chart_frame', 'chart_grid']
 
 # %% ../../nbs/widgets/charts.ipynb #bbc62654
 import re
@@ -15,8 +15,8 @@ import numpy as np
 
 from ..hooks._monitor import LogReader
 from ..plots._lines import TITLES, Floats, Pen, Trace, band, line, marks, path, plain
-from ..plots._runs import distinct
 from ..records._text import Html
+from ._legend import marker, pens
 from ._markup import GAP, button, hint, join, number, tag
 from ._page import AXIS, TRANSPARENT, Figure, Page
 from ._view import View
@@ -124,7 +124,7 @@ def _edit_marks(log: LogReader, pen: Pen, since: float) -> list[Trace]:
 def figure(
     traces: list[Trace], x_title: str, y_title: str = "", *, is_rate: bool = False, has_steps: bool = True
 ) -> Figure:
-    """With `has_steps`, a click on a point opens the pairs of its step."""
+    """With `has_steps`, a click on a point brings its step into view."""
     layout: dict[str, object] = {
         **TRANSPARENT,
         "xaxis": AXIS | {"title": {"text": plain(x_title), "standoff": 2, "font": {"size": 11}}, "zeroline": False},
@@ -148,24 +148,6 @@ def chart_frame(key: str, title: str, *beside: object) -> Html:
     return tag("div.odpo-chart", head, tag("div.odpo-plot", data_plot=key, role="img", aria_label=title))
 
 # %% ../../nbs/widgets/charts.ipynb #be501023
-_MARKERS = "●■◆▲✕▼✚★"
-
-
-def _pens(view: View) -> list[Pen]:
-    names = distinct([session.monitor.label for session in view.sessions])
-    return [Pen(name, index) for index, name in enumerate(names)]
-
-
-def legend(view: View) -> list[Html]:
-    """An entry for each session; none if there is only one."""
-    if len(view.sessions) == 1:
-        return []
-    return [
-        tag("span", tag("span", _MARKERS[pen.index % len(_MARKERS)], style=f"color:{pen.colour}"), " ", pen.name)
-        for pen in _pens(view)
-    ]
-
-
 def _line_key(alone: bool) -> Html:
     entries = []
     for index, (dash, word) in enumerate([("—", "chosen"), ("┄", "rejected")]):
@@ -174,45 +156,78 @@ def _line_key(alone: bool) -> Html:
     return join(entries)
 
 
-def _latest_value(log: LogReader, name: str) -> Html | None:
-    _, values, low, high = _columns(log, [name, f"{name}_low", f"{name}_high"])
-    if not np.isfinite(values).any():
+def _value_in_view(view: View, name: str) -> Html | None:
+    """The last value up to the step in view. One from an earlier step says so."""
+    steps, values, low, high = _columns(view.session.monitor.log, [name, f"{name}_low", f"{name}_high"])
+    step = view.step
+    logged = np.flatnonzero(~np.isnan(values) & (steps <= step))
+    if not len(logged):
         return None
-    last = np.flatnonzero(~np.isnan(values))[-1]
-    tip = "The latest value, unsmoothed"
-    if not np.isfinite(low[last]):
-        return tag("b", number(values[last]), title=tip)
-    return join([tag("b", f"{values[last]:.2f}", title=tip), hint(f"{low[last]:.2f}–{high[last]:.2f}")])
+    last = logged[-1]
+    whose = marker(pens(view)[view.focus]) if len(view.sessions) > 1 else None
+    tip = f"At step {steps[last]:,.0f} of {view.names[view.focus]}, unsmoothed"
+    if np.isfinite(low[last]):
+        interval = hint(f"{low[last]:.2f}–{high[last]:.2f}")
+        return join([whose, tag("b", f"{values[last]:.2f}", title=tip), interval])
+    if steps[last] < step:
+        return join([whose, tag("span.odpo-hint", f"{number(values[last])} at step {steps[last]:,.0f}", title=tip)])
+    return join([whose, tag("b", number(values[last]), title=tip)])
 
 
 def _titled_frame(key: str, chart: Chart, view: View) -> Html:
-    alone = len(view.sessions) == 1
     beside: list[Html | None] = []
     if chart.rejected:
-        beside.append(_line_key(alone))
-    elif alone and chart.x == "step":
-        beside.append(_latest_value(view.session.monitor.log, chart.y))
+        beside.append(_line_key(alone=len(view.sessions) == 1))
+    elif chart.x == "step":
+        beside.append(_value_in_view(view, chart.y))
     if chart.removable:
         beside.append(button("×", "remove", chart.y, aria_label=f"Remove {chart.title}"))
     return chart_frame(key, chart.title, *beside)
 
+# %% ../../nbs/widgets/charts.ipynb #42020661
+_CROWD = 5
+
+
+def _of_run(traces: list[Trace], index: int, view: View) -> list[Trace]:
+    is_selected = index == view.focus
+    is_crowd = len(view.sessions) >= _CROWD
+    kept = []
+    for trace in traces:
+        is_main = "hovertemplate" in trace
+        if is_main and len(view.sessions) > 1:
+            trace["line"]["width"] = 2.8 if is_selected else 1.3
+        if is_main or is_selected or not is_crowd:
+            kept.append(trace | {"meta": index})
+    return kept
+
+
+def _rule_at(step: int) -> dict[str, object]:
+    stroke = {"color": "rgba(128,128,128,.35)", "width": 5}
+    return {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": step, "x1": step, "line": stroke, "layer": "below"}
+
 
 def chart_grid(view: View, charts: Iterable[Chart], options: ChartOptions, tall: bool = False) -> Page:
-    runs = list(zip([session.monitor.log for session in view.sessions], _pens(view), strict=True))
+    runs = list(enumerate(zip([session.monitor.log for session in view.sessions], pens(view), strict=True)))
     latest = max(session.global_step for session in view.sessions)
     since = latest - options.last_steps + 1 if options.last_steps else 0
-    edits = [trace for log, pen in runs for trace in _edit_marks(log, pen, since)]
+    edits = [trace | {"meta": index} for index, (log, pen) in runs for trace in _edit_marks(log, pen, since)]
+
     figures = {}
     frames = []
     for chart in charts:
         traces = []
-        for log, pen in reversed(runs):  # the first on top, so the past that it shares with its forks has its colour
-            traces += _traces(chart, log, pen, options, since, alone=len(runs) == 1)
-        key = f"{chart.y} by {chart.x}"
+        for index, (log, pen) in reversed(runs):  # the first on top: the past that its forks share has its colour
+            traces += _of_run(_traces(chart, log, pen, options, since, alone=len(runs) == 1), index, view)
         is_rate = chart.y.endswith("win_rate")
         if chart.x == "step":
-            figures[key] = figure(traces + edits, "step", is_rate=is_rate)
+            drawn = figure(traces + edits, "step", is_rate=is_rate)
         else:
-            figures[key] = figure(traces, TITLES.get(chart.x, "Held-out KL"), is_rate=is_rate)
+            drawn = figure(traces, TITLES.get(chart.x, "Held-out KL"), is_rate=is_rate)
+        if chart.x == "step" and view.pinned_step is not None and view.pinned_step >= since:
+            drawn["layout"]["shapes"].append(_rule_at(view.pinned_step))
+        if len(runs) >= _CROWD:
+            drawn["layout"]["hovermode"] = "closest"
+        key = f"{chart.y} by {chart.x}"
+        figures[key] = drawn | {"selected": view.focus}
         frames.append(_titled_frame(key, chart, view))
     return Page(tag("div.odpo-charts.odpo-tall" if tall else "div.odpo-charts", *frames), figures)

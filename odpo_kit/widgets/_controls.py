@@ -6,6 +6,8 @@
 __all__ = ['OptionValue', 'seconds_per_step', 'duration', 'parse_option', 'ControlsPanel', 'controls']
 
 # %% ../../nbs/widgets/controls.ipynb #f4b82d47
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, partialmethod
 from pathlib import Path
@@ -16,8 +18,20 @@ from ..errors import ConfigError
 from ..hooks._monitor import LogReader
 from ..models._saving import fresh_name
 from ..records._text import Html
-from ._charts import legend
-from ._markup import GAP, aria_bool, button, error_box, field, hint, join, parse_number, row, tag
+from ._legend import caption, named, pens, run_menu
+from odpo_kit.widgets._markup import (
+    GAP,
+    aria_bool,
+    button,
+    error_box,
+    field,
+    hint,
+    join,
+    parse_number,
+    parse_whole_number,
+    row,
+    tag,
+)
 from ._page import Page
 from ._panel import Panel
 from ._view import ACTIVE, Local, View, Watched
@@ -55,7 +69,7 @@ def _progress(session: Watched) -> tuple[Html, Html]:
 
 # %% ../../nbs/widgets/controls.ipynb #71b093e2
 def _status(session: Watched) -> str:
-    return "closed" if session.monitor.closed else session.status
+    return "closed" if session.monitor.closed and not session.monitor.remote else session.status
 
 
 class _StatusBadge:
@@ -82,12 +96,19 @@ class _StatusBadge:
         return tag("span.odpo-status", text, data_status=status, role="status")
 
 
+_MOST_BUTTONS = 6
+
+
 def _session_picker(view: View) -> Html | None:
+    if len(view.sessions) == 1:
+        return caption(view)
+    if len(view.sessions) > _MOST_BUTTONS:
+        return run_menu(view)
     buttons = []
-    for index, name in enumerate(legend(view)):
-        text = join([name, " ", hint(_status(view.sessions[index]))])
+    for index, pen in enumerate(pens(view)):
+        text = join([named(pen), " ", hint(_status(view.sessions[index]))])
         buttons.append(button(text, "focus", index, aria_pressed=aria_bool(index == view.focus)))
-    return row(*buttons) if buttons else None
+    return join(buttons)
 
 # %% ../../nbs/widgets/controls.ipynb #1a65ffb9
 _OVER = ("closed", "ended", "dead")
@@ -96,18 +117,19 @@ _OVER = ("closed", "ended", "dead")
 def _run_buttons(session: Watched, steps: int) -> list[Html]:
     status = _status(session)
     is_local = not session.monitor.remote
-    can_start = is_local and status in ("idle", "failed")
+    can_start = is_local and status == "idle"
+    can_resume = status == "paused" or (is_local and status == "failed")
     is_stepped_elsewhere = not is_local and status == "idle"
     if status in ACTIVE or is_stepped_elsewhere:
-        buttons = [button("Pause", "pause", main=True)]
-    elif status == "paused":
-        buttons = [button("Resume", "resume", main=True)]
+        buttons = [button("Pause", "pause", main=True, data_guard="")]
+    elif can_resume:
+        buttons = [button("Resume", "resume", main=True, data_guard="")]
     else:
-        buttons = [button("Run", "run", enabled=can_start, main=True)]
+        buttons = [button("Run", "run", enabled=can_start, main=True, data_guard="")]
     if is_local:
         buttons.append(field("Steps", "steps", steps, disabled=not can_start))
-        buttons.append(button("One step", "step", enabled=can_start or status == "paused"))
-    buttons.append(button("Stop", "stop", enabled=status in (*ACTIVE, "paused") or is_stepped_elsewhere))
+        buttons.append(button("One step", "step", enabled=can_start or can_resume))
+    buttons.append(button("Stop", "stop", enabled=status in ACTIVE or can_resume or is_stepped_elsewhere))
     buttons.append(button("Save", "save", enabled=status not in _OVER))
     return buttons
 
@@ -154,7 +176,7 @@ class _OptionFields:
     def draw(self, session: Watched) -> list[Html]:
         fields = []
         for name, label in _LABELS.items():
-            value = self._pending.get(name, getattr(session.config, name))
+            value = self._pending.get(name, getattr(session.config, name, math.nan))
             numbers = value if isinstance(value, tuple) else [value]
             text = ", ".join(f"{number:.10g}" for number in numbers)
             fields.append(field(label, name, text, disabled=_status(session) in _OVER))
@@ -166,6 +188,9 @@ class ControlsPanel(Panel):
 
     title = "Controls"
     _key = "controls"
+    _names_its_run = False
+    _boxes = ("steps", *_LABELS)
+    _needs_boxes = ("run", "step", "resume")
 
     def __init__(self) -> None:
         self._steps = 100
@@ -183,36 +208,42 @@ class ControlsPanel(Panel):
         counter, bar = _progress(session)
         head = row(self._badge.draw(session), counter, GAP, self._tasks.pending() or hint(self._note))
         tools = row(*_run_buttons(session, self._steps), GAP, *self._options.draw(session))
-        return Page(join([_session_picker(view), head, bar, tools, _folder_row(self._folder), _failure(session)]))
+        return Page(join([row(_session_picker(view)), head, bar, tools, _folder_row(self._folder), _failure(session)]))
 
     def _on_steps(self, session: Watched, value: str) -> None:
-        steps = parse_number(value, "Steps")
-        if not (steps >= 1 and steps.is_integer()):
-            raise ConfigError(f"Steps must be a whole number of at least 1; got {value!r}.")
-        self._steps = int(steps)
+        self._steps = parse_whole_number(value, "Steps", least=1)
+
+    def _after_edits(self, session: Watched, label: str, start: Callable[[], object]) -> None:
+        """Call `start`, but not before the session has taken what was typed, and not if it refuses that."""
+
+        def start_unless_refused() -> None:
+            if not self._refusals:
+                start()
+
+        self._badge.clear()
+        if self._tasks.pending() or session.monitor.remote:  # another process takes a while to answer
+            self._tasks.submit(label, start_unless_refused)
+        else:
+            start()
 
     def _on_run(self, session: Local, value: str) -> None:
         steps_left = (session.config.max_steps or 0) - session.global_step
-        self._badge.clear()
+        steps = min(self._steps, steps_left) if steps_left > 0 else self._steps
         self._note = ""
-        session.start(min(self._steps, steps_left) if steps_left > 0 else self._steps)
+        self._after_edits(session, "Starting", partial(session.start, steps))
 
     def _on_step(self, session: Local, value: str) -> None:
-        session.monitor.step_once()
+        self._after_edits(session, "Starting", session.monitor.step_once)
 
     def _on_pause(self, session: Watched, value: str) -> None:
         session.pause(wait=False)
         self._badge.expect("pausing", session.global_step)
 
     def _on_resume(self, session: Watched, value: str) -> None:
-        self._badge.clear()
-        if session.monitor.remote:  # it waits for the other process to answer
-            self._tasks.submit("Resuming", session.resume)
-        else:
-            session.resume()
+        self._after_edits(session, "Resuming", session.resume)
 
     def _on_stop(self, session: Watched, value: str) -> None:
-        if session.status == "paused":  # no thread is training, so this one would write the last checkpoint
+        if session.status in ("paused", "failed"):  # no thread is training, so this one would write the last checkpoint
             self._tasks.submit("Stopping", session.stop)
         else:
             session.stop(wait=False)
@@ -243,8 +274,11 @@ class ControlsPanel(Panel):
         self._note = ""
 
         def apply() -> None:
-            self._options.apply(session, name, value)
-            self._note = f"{_LABELS[name]} set to {text.strip()}"
+            try:
+                self._options.apply(session, name, value)
+                self._note = f"{_LABELS[name]} set to {text.strip()}"
+            except Exception as error:
+                self._refusals.add(name, text, error)
 
         self._tasks.submit(f"Setting {_LABELS[name]} to {text.strip()} after this step", apply)
 

@@ -14,10 +14,10 @@ from odpo_kit.widgets._charts import (
     ChartOptions,
     chart_grid,
     column_names,
-    legend,
     reward_vs_kl_charts,
     usual_charts,
 )
+from ._legend import legend
 from ._markup import GAP, field, hint, join, menu, parse_number, placeholder, row
 from ._page import Page
 from ._panel import Panel
@@ -32,10 +32,13 @@ class _SmoothedPanel(Panel):
     """Charts of every session. Owns the smoothing, and the number of steps on show."""
 
     _needs_plotly = True
-    _shows_all_sessions = True
+    _names_its_run = False
 
     def __init__(self) -> None:
         self._options = ChartOptions()
+
+    def _for_another_run(self) -> Panel:
+        return self
 
     def _version(self, view: View) -> object:
         return [session.monitor.log.version for session in view.sessions]

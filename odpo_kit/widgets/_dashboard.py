@@ -18,6 +18,7 @@ from ._labelling import LabellingPanel
 from ._mix import MixPanel
 from ._pairs import PairsPanel
 from ._panel import Panel
+from ._steps import BranchingPanel
 from ._view import Watched, check_sessions
 from ._why import WhyPanel
 from ._widget import Dashboard, show
@@ -40,12 +41,12 @@ def dashboard(session: Watched, *others: Watched, panels: Iterable[type[Panel]] 
 
     Args:
         session: A session, or the run that `attach` returned.
-        *others: More of them. Their curves are laid over the first's, and a row of buttons picks the one to steer.
+        *others: More of them. Their curves are laid over the first's, and a row of buttons selects one.
         panels: Subclasses of `Panel`. Each gets a tab, before the usual ones.
 
     Returns:
         A widget to show as the last line of a cell. The same arguments give the same widget. Its `sessions` lists
-        those given, and then the replays and forks that the Why tab has made.
+        those given, and then the replays and forks that its buttons have made.
 
     Example:
         widgets.dashboard(session, session.fork(beta=0.5))
@@ -56,4 +57,4 @@ def dashboard(session: Watched, *others: Watched, panels: Iterable[type[Panel]] 
     if not any(each.monitor.remote for each in sessions):  # mixing needs the weights
         tabs.append(MixPanel)
     tabs.append(EventsPanel)
-    return show(sessions, [ControlsPanel, WarningsPanel, LabellingPanel, CurvesPanel], tabs)
+    return show(sessions, [ControlsPanel, WarningsPanel, LabellingPanel, CurvesPanel, BranchingPanel], tabs)

@@ -12,8 +12,9 @@ from typing import Any
 from ..hooks._monitor import LogReader
 from ..records._text import Html
 from ._markup import button, hint, join, placeholder, tag
+from ._page import Page
 from ._panel import Panel
-from ._view import Watched
+from ._view import View, Watched
 from ._widget import Dashboard, show
 
 # %% ../../nbs/widgets/events.ipynb #5a2f2d55
@@ -51,8 +52,9 @@ class WarningsPanel(Panel):
         self._dismissed.add(value)
 
 # %% ../../nbs/widgets/events.ipynb #cb189b64
-def event_lines(log: LogReader, limit: int | None = None) -> Html:
-    newest_first = log.events().to_dict("records")[::-1]
+def event_lines(log: LogReader, limit: int | None = None, step: int | None = None) -> Html:
+    """With `step`, only those up to it."""
+    newest_first = [event for event in log.events().to_dict("records")[::-1] if step is None or event["step"] <= step]
     if not newest_first:
         return placeholder("No edits, saves or warnings so far.")
     cells = []
@@ -68,8 +70,9 @@ class EventsPanel(Panel):
     title = "Events"
     _key = "events"
 
-    def draw(self, session: Watched) -> Html:
-        return tag("div.odpo-list", event_lines(session.monitor.log, limit=100))
+    def _page(self, view: View) -> Page:
+        note = None if view.pinned_step is None else hint(f"Up to step {view.pinned_step:,}, which is in view.")
+        return Page(tag("div.odpo-list", note, event_lines(view.session.monitor.log, 100, view.pinned_step)))
 
 
 def events(session: Watched) -> Dashboard:

@@ -14,11 +14,12 @@ import pandas as pd
 
 from ..debugging._trace import Trace
 from ..plots._lines import Pen, line, marks
-from ..records._text import Html, as_text, counted
+from ..records._text import Html, counted
 from ._charts import chart_frame, figure
+from ._chats import card, card_group, card_row, prompt_view
 from ._habits import estimate, percent, rounded
 from ._inquiry import MOST_SHOWN, Inquiry, Proof, Suspects
-from ._markup import card, card_group, hint, join, number, tag
+from ._markup import hint, join, number, tag
 from ._page import Figure, Page
 
 # %% ../../nbs/widgets/findings.ipynb #4773f8e4
@@ -154,7 +155,7 @@ def _suspect(pair: Mapping[Hashable, Any], suspects: Suspects) -> Html:
     for role in ("chosen", "rejected"):
         if isinstance(pair.get(role), str):
             cards.append(card(role, suspects.shading.get((pair["step"], pair["pair"], role), pair[role])))
-    return card_group(as_text(pair["prompt"]), cards, " · ".join(notes))
+    return card_group(prompt_view(pair["prompt"]), card_row(cards), " · ".join(notes))
 
 
 def suspect_list(suspects: Suspects, count: int) -> Html:

@@ -6,10 +6,14 @@
 __all__ = ['LabellingPanel', 'labelling']
 
 # %% ../../nbs/widgets/labelling.ipynb #ad895fc1
+from pathlib import Path
+
 from ..errors import ConfigError
 from ..judging._human import Card, LabelQueue, label_queue
+from ..judging._labels import LABELS
 from ..records._text import Html
-from ._markup import GAP, button, card, card_group, hint, placeholder, row, tag
+from ._chats import card, card_group, card_row, prompt_view
+from ._markup import GAP, button, field, hint, join, placeholder, row, tag
 from ._panel import Panel
 from ._view import ACTIVE, Local, View, Watched
 from ._widget import Dashboard, show
@@ -17,7 +21,7 @@ from ._widget import Dashboard, show
 # %% ../../nbs/widgets/labelling.ipynb #a6bc1496
 _CHOICES = {  # each one's text, and the keys that press it
     "left": ("← Left", "arrowleft 1"),
-    "tie": ("↓ Tie", "arrowdown t"),
+    "tie": ("Tie (T)", "t"),
     "right": ("Right →", "arrowright 2"),
     "skip": ("Skip (S)", "s"),
 }
@@ -28,9 +32,20 @@ def _buttons(shown: Card | None, can_undo: bool) -> Html:
     for choice, (text, keys) in _CHOICES.items():
         value = f"{choice} {shown.key}" if shown else None
         is_main = choice in ("left", "right")
-        buttons.append(button(text, "label", value, enabled=shown is not None, main=is_main, data_key=keys))
-    undo = button("Undo (U)", "undo", enabled=can_undo, data_key="u backspace")
-    return row(*buttons, undo, GAP, tag("span.odpo-hint.odpo-unfocused", "Click in this panel to use the keys."))
+        buttons.append(button(text, "label", value, enabled=bool(shown), main=is_main, data_key=keys, data_guard=value))
+    undo = button("Undo (U)", "undo", enabled=can_undo, data_key="u backspace", data_guard=shown and shown.key)
+    return join([*buttons, undo])
+
+# %% ../../nbs/widgets/labelling.ipynb #3320a478
+def _whereabouts(queue: LabelQueue, folder: str) -> list[Html]:
+    if files := queue.files():
+        return [tag("span.odpo-hint", f"✓ On disk in {Path(files[-1].parent.name, LABELS)}", title=files[-1])]
+    box = field("Folder", "folder", folder, data_enter="keep", style="width:12em")
+    return [
+        tag("span.odpo-unsaved", "Not on disk: a restart loses these labels."),
+        box,
+        button("Keep them there", "keep"),
+    ]
 
 # %% ../../nbs/widgets/labelling.ipynb #10f0b08c
 _UNDO_NOTE = "If a step has trained on this pair, it stands. Your new label replaces the old one in the record."
@@ -46,9 +61,11 @@ class LabellingPanel(Panel):
     title = "Labelling"
     _key = "labelling"
     _takes_keys = True
+    _names_its_run = False  # a fork shares its parent's judge, and so its queue
 
     def __init__(self) -> None:
         self._just_undone = False
+        self._folder = "labels"
 
     def _version(self, view: View) -> object:
         queue = _queue(view.session)
@@ -61,15 +78,26 @@ class LabellingPanel(Panel):
         progress = queue.progress()
         shown = progress.card
         counts = hint(f"{progress.waiting} to go · {progress.done} done")
-        head = row(tag("span.odpo-step", queue.criterion), GAP, counts)
+        head = row(_buttons(shown, can_undo=progress.done > 0), tag("span.odpo-step", queue.criterion), GAP, counts)
         if shown:
-            body = card_group(shown.prompt, [card("left", shown.left), card("right", shown.right)])
+            cards = card_row([card("left", shown.left), card("right", shown.right)])
+            body = card_group(prompt_view(shown.messages or shown.prompt), cards, name=shown.key)
         elif session.status in ACTIVE:
             body = placeholder("The next pairs are on their way.")
         else:
             body = placeholder("Run the session to get pairs to label.")
-        note = hint(_UNDO_NOTE) if shown and self._just_undone else None
-        return [head, body, _buttons(shown, can_undo=progress.done > 0), note]
+        keys = tag("span.odpo-hint.odpo-unfocused", "Click in this panel to use the keys.")
+        note = hint(_UNDO_NOTE) if shown and self._just_undone else keys
+        return [head, body, row(*_whereabouts(queue, self._folder), GAP, note)]
+
+    def _on_folder(self, session: Watched, value: str) -> None:
+        self._folder = value.strip()
+
+    def _on_keep(self, session: Watched, value: str) -> None:
+        if not self._folder:
+            raise ConfigError("Type the name of a folder first.")
+        if queue := _queue(session):
+            queue.use_folder(Path(self._folder).expanduser())
 
     def _on_label(self, session: Watched, value: str) -> None:
         choice, _, key = value.partition(" ")

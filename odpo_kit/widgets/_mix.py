@@ -13,14 +13,16 @@ from typing import cast
 
 import numpy as np
 
-from ..errors import StateError
+from ..errors import StateError, _holding_warnings
 from ..judging._interface import needs_person
 from ..plots._lines import Pen
+from ..records._text import Html
 from ._charts import chart_frame, figure
-from ._comparison import PromptPanel, PromptRow, held_out_prompts, side_by_side, step_span
-from ._markup import GAP, LEGEND, button, hint, join, parse_number, placeholder, row, tag
+from ._comparison import PromptPanel, side_by_side, step_span
+from ._editor import PromptRow
+from ._markup import GAP, LEGEND, button, hint, join, parse_number, row, tag
 from ._page import Figure, Page
-from ._view import ACTIVE, Local, Watched
+from ._view import ACTIVE, Local, View, Watched
 from ._widget import Dashboard, show
 
 # %% ../../nbs/widgets/mix.ipynb #3ff60430
@@ -57,6 +59,8 @@ class _Curve:
     version: object = None
     step: int = 0
     points: Points = field(default_factory=dict)
+    generation: int = 0
+    prompts: int = 0
 
 
 def _policy_version(session: Local) -> object:
@@ -69,7 +73,7 @@ def _policy_version(session: Local) -> object:
 def _why_not_measure(session: Local) -> str | None:
     if session.judge is None or needs_person(session.judge):
         return "Reward against KL needs a judge that answers by itself."
-    if not held_out_prompts(session, 1):
+    if not session.monitor.held_out():
         return "Reward against KL needs held-out prompts. Give the session an eval_dataset."
     if session.status in ACTIVE:
         return "Pause the run to measure reward against KL."
@@ -84,13 +88,21 @@ def _with_point(curve: _Curve, session: Local, alpha: float) -> _Curve:
     if alpha in points or _why_not_measure(session):
         return curve
     rows = list(session.monitor.held_out()[:_MAX_PROMPTS])
-    metrics = session.evaluate(rows, weights=session.monitor.mix(alpha)).metrics
+    with _holding_warnings():  # the run's own evaluation gives those about these rows
+        metrics = session.evaluate(rows, weights=session.monitor.mix(alpha)).metrics
     if _policy_version(session) != version:
         return curve
-    return _Curve(version, step, points | {alpha: metrics})
+    return _Curve(version, step, points | {alpha: metrics}, session.monitor.log.generation, len(rows))
 
 # %% ../../nbs/widgets/mix.ipynb #bfa2d935
 _SWEEP = (0.0, 1.0, 0.5, 0.25, 0.75)
+
+
+def _sample(session: Watched, prompt: PromptRow, alpha: float) -> Html:
+    before = session.global_step
+    weights = session.monitor.mix(alpha)
+    when = step_span(before, session.global_step)
+    return side_by_side(session.compare([prompt], weights=weights), when, f"mix at {alpha:g}")
 
 
 class MixPanel(PromptPanel):
@@ -105,34 +117,30 @@ class MixPanel(PromptPanel):
         self._alpha = 0.5
         self._curve = _Curve()
 
-    def draw(self, session: Watched) -> Page:
+    def _page(self, view: View) -> Page:
+        session = view.session
         obstacle = _why_not_measure(cast(Local, session))
         scale = {"min": 0, "max": 1, "step": 0.05}
         slider = tag("input.odpo-gap", type="range", data_action="alpha", value=self._alpha, aria_label="Mix", **scale)
         sweep = button("Trace the curve", "sweep", enabled=not obstacle)
         parts = [
             row("Reference", slider, "Policy", tag("span.odpo-step", f"α = {self._alpha:.2f}"), sweep),
-            self._prompt_row(session, "Sample"),
-            tag("div", self._answer or placeholder("Move the slider to read what that mix writes.")),
-            row(LEGEND if self._answer else None, GAP, self._tasks.pending() or hint(obstacle)),
+            *self._parts(view, "Sample", "Move the slider to read what that mix writes."),
+            row(LEGEND if self._current_answer(session) else None, GAP, self._tasks.pending() or hint(obstacle)),
         ]
         curve = self._curve
-        if not curve.points:
+        if not curve.points or curve.generation != session.monitor.log.generation:
             return Page(join(parts))
-        note = hint(f"at step {curve.step}, on {len(held_out_prompts(session, _MAX_PROMPTS))} held-out prompts")
+
+        note = hint(f"at step {curve.step}, on {curve.prompts} held-out prompts")
         parts.append(tag("div.odpo-tall", chart_frame("mix", "Reward against KL", note)))
         return Page(join(parts), {"mix": _frontier(curve.points, self._alpha)})
 
-    def _ask(self, session: Watched, prompt: str | PromptRow) -> None:
+    def _ask(self, session: Watched, prompt: PromptRow) -> None:
         alpha = self._alpha
-        self._tasks.submit(f"Sampling at α = {alpha:g}", partial(self._sample, session, prompt, alpha), replace=True)
+        work = partial(self._set_answer, session, partial(_sample, session, prompt, alpha))
+        self._tasks.submit(f"Sampling at α = {alpha:g}", work, replace=True)
         self._queue_point(cast(Local, session), alpha)
-
-    def _sample(self, session: Watched, prompt: str | PromptRow, alpha: float) -> None:
-        before = session.global_step
-        weights = session.monitor.mix(alpha)
-        when = step_span(before, session.global_step)
-        self._answer = side_by_side(session.compare([prompt], weights=weights), when, f"mix at {alpha:g}")
 
     def _queue_point(self, session: Local, alpha: float) -> None:
         def measure() -> None:

@@ -6,10 +6,13 @@
 __all__ = ['Panel']
 
 # %% ../../nbs/widgets/panel.ipynb #478ea6b9
+from collections.abc import Collection
 from functools import cached_property
 
 from ..errors import ConfigError
 from ._page import Button, OnClick, Page, to_page
+from ._refusals import Refusals
+from ._selection import Selection
 from ._tasks import TaskQueue
 from ._view import View, Watched
 
@@ -36,7 +39,10 @@ class Panel:
     _needs_plotly = False  # only matters to a panel shown alone: the dashboard always has plotly
     _takes_keys = False
     _shows_completions = False  # whose words the reader may select, to ask why they are written
-    _shows_all_sessions = False  # if not, it is made anew when another session is picked
+    _names_its_run = True  # not if it has a legend, or shows what belongs to no one run
+    _boxes: Collection[str] = ()  # the actions of its text boxes, whose values may be refused
+    _needs_boxes: Collection[str] = ()  # the actions that do nothing while one is
+    _selection: Selection  # the widget's
 
     def draw(self, session: Watched) -> object:
         """Say what the panel shows. Called when the session has changed, and after each click.
@@ -83,9 +89,13 @@ class Panel:
         # Made on first use, so that a subclass's __init__ need not call this class's.
         return TaskQueue()
 
-    def _made_sessions(self) -> list[Watched]:
-        """The sessions that this panel owns. The widget shows them after those that it was given."""
-        return []
+    @cached_property
+    def _refusals(self) -> Refusals:
+        return Refusals()
+
+    def _for_another_run(self) -> "Panel":
+        """The panel that takes this one's place when another session is selected."""
+        return type(self)()
 
     def _page(self, view: View) -> Page:
         return to_page(self.draw(view.session))

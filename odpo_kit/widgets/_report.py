@@ -8,7 +8,7 @@ __all__ = ['write_report']
 # %% ../../nbs/widgets/report.ipynb #7f1e4759
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 
@@ -21,13 +21,16 @@ from ..hooks._monitor import LogReader
 from ..records._text import Html
 from ._assets import asset
 from ._charts import ChartOptions, chart_grid, column_names, reward_vs_kl_charts, usual_charts
-from ._comparison import held_out_prompts, side_by_side, step_span
+from ._comparison import side_by_side, step_span
+from ._editor import offered_prompts
 from ._events import event_lines, latest_warnings, warning_box
 from ._habits import habit_table, habits_at_hand
-from ._held_out import evaluations_by_prompt, timeline
+from ._held_out import asked, evaluations_by_prompt, timeline
+from ._inquiry import why_no_models
+from ._margins import find
 from ._markup import LEGEND, hint, join, number, placeholder, tag
 from ._page import Page
-from ._pairs import listing
+from ._reader import listing
 from ._view import View, Watched
 
 # %% ../../nbs/widgets/report.ipynb #c6c70d0a
@@ -39,32 +42,33 @@ def _sample_pairs(session: Watched) -> Html:
     steps = dict.fromkeys([last, (last + 1) // 2, 1]) if last else {}
     folds = []
     for step in steps:
-        if html := listing(session.monitor.log.completions(step), limit=_FEW).html:
+        if html := listing(View([session]), find(session.monitor.log.completions(step)), slice(_FEW)):
             folds.append(tag("details", tag("summary", f"Step {step}"), tag("div.odpo-list", html), open=step == last))
     return join(folds)
 
 
 def _timelines(log: LogReader) -> Html:
-    frame, numbers = evaluations_by_prompt(log)
+    frame, prompts = evaluations_by_prompt(log)
     folds = []
-    for index in range(min(numbers.nunique(), _FEW)):
-        rows = frame[numbers == index]
-        folds.append(tag("details", tag("summary", rows["prompt"].iloc[0]), timeline(rows, 12), open=index == 0))
+    for index in range(min(prompts.nunique(), _FEW)):
+        rows = frame[prompts == index]
+        folds.append(
+            tag("details", tag("summary", f"Prompt {index + 1}"), asked(rows), timeline(rows, 12), open=index == 0)
+        )
     return join(folds)
 
 # %% ../../nbs/widgets/report.ipynb #81e3d483
 def _comparison(session: Watched) -> Html:
-    prompts: Sequence[object] = held_out_prompts(session, _FEW)
-    source = "Held-out prompts"
-    if not prompts and session.global_step:
-        trained_on = session.monitor.log.completions(session.global_step)["prompt"]
-        prompts = list(dict.fromkeys(trained_on))[:_FEW]
-        source = "Prompts from training, as plain text"
-    if not prompts:
-        return placeholder("There are no prompts to compare on yet.")
+    if session.monitor.closed:
+        return placeholder(f"No comparison: {why_no_models(session)}")
+    offer = offered_prompts(session)
+    if not offer.rows:
+        return placeholder("There are no prompts to compare on.")
+
+    source = "Held-out prompts" if offer.source == "held-out" else "Prompts from training"
     before = session.global_step
     try:
-        comparison = session.compare(prompts)
+        comparison = session.compare(offer.rows[:_FEW])
     except OdpoError as error:
         return placeholder(f"No comparison: {error}")
     note = hint(f"{source}, {step_span(before, session.global_step)}. Both models draw the same random numbers.")

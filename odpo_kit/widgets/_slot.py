@@ -13,9 +13,11 @@ from functools import partial
 from typing import TypedDict
 
 from ..records._text import Html
+from ._legend import caption
 from ._markup import error_box, join
 from ._page import Figure, OnClick, Page
 from ._panel import Panel
+from ._selection import Selection
 from ._view import View, Watched
 
 # %% ../../nbs/widgets/slot.ipynb #e1732a12
@@ -30,14 +32,17 @@ class Content(TypedDict):
     figures: dict[str, Figure]
     revision: str
     status: str
+    refused: dict[str, str]  # the text that stays in a box, by its action
 
 
 class Slot:
     """Owns one panel of a widget, what it last showed, and the error of its last click. Hold `lock` to use it."""
 
-    def __init__(self, key: str, panel_class: type[Panel]) -> None:
+    def __init__(self, key: str, panel_class: type[Panel], selection: Selection) -> None:
         self.key = key
         self.panel = panel_class()
+        self.panel._selection = selection
+        self._selection = selection
         self.title = str(self.panel.title or panel_class.__name__)
         self.lock = threading.RLock()
         self._changes = 0  # those that did not come from the session
@@ -51,24 +56,38 @@ class Slot:
         self._changes += 1
 
     def change_session(self) -> None:
-        if not self.panel._shows_all_sessions:
-            self.panel = type(self.panel)()
-            self._error = None
+        self.panel = self.panel._for_another_run()
+        self.panel._selection = self._selection
+        self.panel._refusals.clear()
+        self._error = None
         self.invalidate()
 
     def act(self, session: Watched, action: str, value: str) -> bool:
         """Pass on the use of a control. Returns whether the panel has such an action."""
-        handler = self._press if action == "press" else getattr(self.panel, f"_on_{action}", None)
+        name, *details = action.split(":")
+        own = {"press": self._press, "revert": self._revert}
+        handler = own.get(name) or getattr(self.panel, f"_on_{name}", None)
         if handler is None:
             return False
+
+        self.invalidate()
+        refusals = self.panel._refusals
+        if refusals and name in self.panel._needs_boxes:
+            return True
+        refusals.remove(name)
         self._error = None
         self.panel._tasks.error = None
         try:
-            handler(session, value)
+            handler(session, value, *details)
         except Exception as error:
-            self._error = error_box(error)
-        self.invalidate()
+            if name in self.panel._boxes:
+                refusals.add(name, value, error)
+            else:
+                self._error = error_box(error)
         return True
+
+    def _revert(self, session: Watched, value: str) -> None:
+        self.panel._refusals.clear()
 
     def _press(self, session: Watched, text: str) -> None:
         if text in self._buttons:  # it may have gone while the click was on its way
@@ -78,8 +97,8 @@ class Slot:
         """The panel's new content, or None if it can stay as it is."""
         began = time.thread_time()
         statuses = [(session.status, session.monitor.closed) for session in view.sessions]
-        revision = f"{self._changes}.{self.panel._tasks.finished}"
-        urgent = revision, statuses
+        revision = f"{self._changes}.{self.panel._tasks.finished}.{self._selection.version}"
+        urgent = revision, statuses, [session.monitor.log.generation for session in view.sessions]
         version = self.panel._version(view)
         can_wait = not force and urgent == self._drawn_urgent
         if can_wait and (version == self._drawn_version or time.monotonic() < self._rest_until):
@@ -91,7 +110,13 @@ class Slot:
         self._drawn_version = version
         training = ("running", False) in statuses
         self._rest_until = time.monotonic() + rest_after(time.thread_time() - began, training)
-        return Content(html=str(page.html), figures=dict(page.figures), revision=revision, status=str(statuses))
+        return Content(
+            html=str(page.html),
+            figures=dict(page.figures),
+            revision=revision,
+            status=str(statuses),
+            refused=self.panel._refusals.texts(),
+        )
 
     def _page(self, view: View) -> Page:
         try:
@@ -100,4 +125,6 @@ class Slot:
             page = Page(error_box(error, "This panel could not be drawn. "))
         tasks = self.panel._tasks
         pending = tasks.pending() if page.buttons else None  # the built-in panels place this remark themselves
-        return Page(join([page.html, pending, self._error or tasks.error]), page.figures, page.buttons)
+        whose = caption(view) if page.html and self.panel._names_its_run else None
+        parts = [whose, page.html, pending, self.panel._refusals.draw(), self._error or tasks.error]
+        return Page(join(parts), page.figures, page.buttons)

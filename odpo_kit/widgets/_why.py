@@ -15,17 +15,27 @@ from functools import partial
 import pandas as pd
 
 from ..debugging._phrases import phrase_pattern
-from ..errors import ConfigError, DataError
+from ..errors import DataError
 from ..records._text import Html, counted
 from ._branches import Branch, Branches
 from ._findings import charts, suspect_list, verdict
 from ._habits import habit_table, habits_at_hand, visible
 from ._inquiry import Inquiry, Proof, find_suspects, trace_of, why_no_models, with_models
 from ._jobs import Jobs
-from ._markup import GAP, button, field, hint, join, parse_number, placeholder, row, tag
+from odpo_kit.widgets._markup import (
+    GAP,
+    button,
+    field,
+    hint,
+    join,
+    parse_whole_number,
+    placeholder,
+    row,
+    tag,
+)
 from ._page import Page
 from ._panel import Panel
-from ._view import ACTIVE, View, Watched
+from ._view import View, Watched
 from ._widget import Dashboard, show
 
 # %% ../../nbs/widgets/why.ipynb #91a985d3
@@ -153,16 +163,9 @@ def _branch_row(branch: Branch, view: View) -> Html | None:
     label = branch.session.monitor.label
     place = tag("code", f".sessions[{view.sessions.index(branch.session)}]")
     about = hint(f"{branch.purpose} In Python it is ", place, " of this widget.")
-    return row(tag("b", label), about, button("Discard", "discard", id(branch), aria_label=f"Discard {label}"))
+    return row(tag("b", label), about, button("Discard", "discard", id(branch.session), aria_label=f"Discard {label}"))
 
 # %% ../../nbs/widgets/why.ipynb #1cce2f40
-def _whole_number(text: str, name: str, least: int) -> int:
-    value = parse_number(text, name)
-    if not (value >= least and value.is_integer()):
-        raise ConfigError(f"{name} must be a whole number of at least {least}; got {text!r}.")
-    return int(value)
-
-
 def _trace(inquiry: Inquiry, session: Watched) -> None:
     trace = trace_of(session, inquiry.pattern)
     inquiry.step = int(max(trace.by_step["step"], default=inquiry.step))
@@ -196,23 +199,23 @@ def _fork(step: int, branches: Branches, session: Watched) -> None:
 
 # %% ../../nbs/widgets/why.ipynb #e0de8f22
 class WhyPanel(Panel):
-    """Owns a casebook for each session, the long work in hand, and the replays and forks that it has made."""
+    """Owns a casebook for each session, and the long work in hand."""
 
     title = "Why"
     _key = "why"
     _needs_plotly = True
     _shows_completions = True
-    _shows_all_sessions = True  # it must outlive a change of focus: the new focus may be a session that it owns
+    _boxes = ("count", "fork_step")
+    _needs_boxes = ("replay", "fork")
 
     def __init__(self) -> None:
         self._books: weakref.WeakKeyDictionary[Watched, _Casebook] = weakref.WeakKeyDictionary()
-        self._branches = Branches()
         self._jobs = Jobs(self._tasks)
         self._is_open = False
         self._typed = ""
 
-    def _made_sessions(self) -> list[Watched]:
-        return [branch.session for branch in self._branches.living()]
+    def _for_another_run(self) -> Panel:
+        return self
 
     def _book(self, session: Watched) -> _Casebook:
         generation = session.monitor.log.generation
@@ -234,7 +237,7 @@ class WhyPanel(Panel):
         if self._is_due(session):
             self._tasks.submit("Looking for habits", partial(book.seek_habits, session))
         bar = self._jobs.bar()
-        made = [_branch_row(branch, view) for branch in self._branches.living()]
+        made = [_branch_row(branch, view) for branch in self._selection.branches.living()]
         status = tag("div.odpo-stack", bar or self._jobs.error, *made)
         if not session.global_step:
             return Page(join([placeholder("Habits appear once the run has taken some steps."), status]))
@@ -258,6 +261,7 @@ class WhyPanel(Panel):
         previous = book.current
         inquiry = book.open(phrase, pattern, session.global_step, afresh)
         if inquiry is not previous:
+            self._refusals.clear()
             self._jobs.cancel()
         if inquiry.trace is None:
             self._submit("Tracing", session, partial(_trace, inquiry))
@@ -296,29 +300,28 @@ class WhyPanel(Panel):
 
     def _on_count(self, session: Watched, value: str) -> None:
         if inquiry := self._book(session).current:
-            inquiry.typed_count = _whole_number(value, "The number of pairs", least=1)
+            inquiry.typed_count = parse_whole_number(value, "The number of pairs", least=1)
 
     def _on_replay(self, session: Watched, value: str) -> None:
         inquiry = self._book(session).current
         if inquiry and inquiry.count:
-            self._submit("Replaying", session, partial(_replay, inquiry, inquiry.count, self._branches))
+            self._submit("Replaying", session, partial(_replay, inquiry, inquiry.count, self._selection.branches))
 
     def _on_fork_step(self, session: Watched, value: str) -> None:
         if inquiry := self._book(session).current:
-            inquiry.typed_fork_step = min(_whole_number(value, "The step", least=0), session.global_step)
+            inquiry.typed_fork_step = min(parse_whole_number(value, "The step", least=0), session.global_step)
 
     def _on_fork(self, session: Watched, value: str) -> None:
         if inquiry := self._book(session).current:
-            self._submit("Forking", session, partial(_fork, inquiry.fork_step, self._branches))
+            self._submit("Forking", session, partial(_fork, inquiry.fork_step, self._selection.branches))
 
     def _on_cancel(self, session: Watched, value: str) -> None:
         self._jobs.cancel()
 
     def _on_discard(self, session: Watched, value: str) -> None:
-        for branch in self._branches.living():
-            if str(id(branch)) == value and branch.session.status in ACTIVE:
-                branch.session.stop(wait=False)  # else it would train on, out of sight
-        self._branches.release(lambda branch: str(id(branch)) == value)
+        for branch in self._selection.branches.living():
+            if str(id(branch.session)) == value:
+                self._selection.branches.discard(branch)
 
 # %% ../../nbs/widgets/why.ipynb #6481bd3c
 def why(session: Watched) -> Dashboard:

@@ -6,6 +6,7 @@
 __all__ = ['PanelClasses', 'Dashboard', 'show']
 
 # %% ../../nbs/widgets/widget.ipynb #4a3908f7
+import logging
 import threading
 import time
 import weakref
@@ -16,11 +17,12 @@ import traitlets
 
 from ..errors import StateError
 from ..records._text import Html
-from ._assets import asset, packed_plotly
+from ._assets import asset, packed_plotly, widget_script
 from ._markup import aria_bool, error_box, join, tag
 from ._panel import Panel
+from ._selection import Selection
 from ._slot import Slot
-from ._view import View, Watched, WeakSessions, check_sessions
+from ._view import ACTIVE, View, Watched, check_sessions
 
 # %% ../../nbs/widgets/widget.ipynb #6ceb1785
 def _section(slot: Slot, hidden: bool = False) -> Html:
@@ -51,22 +53,27 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
     It owns a slot for each panel, and passes content and clicks between them and the browser.
     """
 
-    _esm = asset("dashboard.js")
+    _esm = widget_script()
     _css = asset("dashboard.css")
     _frame = traitlets.Unicode().tag(sync=True)
     _plotly = traitlets.Bytes().tag(sync=True)
 
     def __init__(self, sessions: Sequence[Watched], stacked: PanelClasses, tabbed: PanelClasses = ()) -> None:
-        slots = [Slot(kind._key or f"panel_{index}", kind) for index, kind in enumerate([*stacked, *tabbed])]
+        self._selection = Selection(sessions)
+        kinds = enumerate([*stacked, *tabbed])
+        slots = [Slot(kind._key or f"panel_{index}", kind, self._selection) for index, kind in kinds]
         self._slots = {slot.key: slot for slot in slots}
-        self._sessions = WeakSessions(sessions)
+        self._drawn_for = weakref.ref(sessions[0])
+        self._switching = threading.Lock()
         self._view_count = 0
         self._cleared = False  # not the same as no views: a new widget has none yet
+        self._last_sign = 0.0
         self.add_traits(**{f"_{slot.key}": traitlets.Dict().tag(sync=True) for slot in slots})
+        view = self._selection.view() or View(sessions)
         super().__init__(
             _frame=str(_frame(slots[: len(stacked)], slots[len(stacked) :])),
             _plotly=packed_plotly() if any(slot.panel._needs_plotly for slot in slots) else b"",
-            **{f"_{slot.key}": slot.redraw(View(sessions), force=True) for slot in slots},
+            **{f"_{slot.key}": {**(slot.redraw(view, force=True) or {}), "serial": 0} for slot in slots},
         )
         self.on_msg(Dashboard._receive)
 
@@ -76,24 +83,39 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
 
     @property
     def sessions(self) -> list[Watched]:
-        """The sessions on show: those that were given, and then the replays and forks that the Why tab has made."""
-        view = self._view()
+        """The sessions on show: those that were given, and then the replays and forks that its buttons have made."""
+        view = self._selection.view()
         return list(view.sessions) if view else []
 
-    def _made_sessions(self) -> list[Watched]:
-        return [session for slot in self._slots.values() for session in slot.panel._made_sessions()]
-
     def _view(self) -> View | None:
-        return self._sessions.view(self._made_sessions())
+        """The selection, with the panels turned to its session."""
+        with self._switching:
+            view = self._selection.view()
+            if view and view.session is not self._drawn_for():
+                self._drawn_for = weakref.ref(view.session)
+                for slot in self._slots.values():
+                    with slot.lock:
+                        slot.change_session()
+            return view
 
     def _shows(self, sessions: Sequence[Watched]) -> bool:
-        view = self._sessions.view()
-        return self.comm is not None and view is not None and view.sessions == sessions
+        return self.comm is not None and self._selection.given() == sessions
+
+    def _shows_failure(self, error: object) -> bool:
+        is_on_screen = self._view_count > 0 and "controls" in self._slots
+        view = self._selection.view() if is_on_screen else None
+        return view is not None and view.session.error is error
+
+    def _publish(self, slot: Slot, content: Mapping[str, object]) -> None:
+        shown = getattr(self, f"_{slot.key}")
+        if {**shown, **content} != shown:
+            setattr(self, f"_{slot.key}", {**shown, **content, "serial": shown["serial"] + 1})
 
     def _redraw(self, slot: Slot, view: View, force: bool = False) -> None:
         with slot.lock:
-            if content := slot.redraw(view, force):
-                setattr(self, f"_{slot.key}", content)
+            is_current = view.session is self._drawn_for()  # another may have been selected meanwhile
+            if is_current and (content := slot.redraw(view, force)):
+                self._publish(slot, content)
 
     def _refresh(self, force: bool = False) -> bool:
         """Bring every panel up to date. False once there is nothing more to wait for."""
@@ -104,16 +126,22 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
             return False
         if self.comm is None:
             return False
-        if self._cleared:  # nothing is drawn, but a session that a panel made must go when its parent does
-            return bool(self._made_sessions()) or self._is_busy()
-        if view.session is not self._sessions.focus():  # the one in focus has gone
-            self._focus_on(view.session)
+        if self._cleared:  # nothing is drawn, but a session that a button made must go when its parent does
+            return bool(self._selection.branches.living()) or self._is_busy()
+
         # Both are read before drawing, so that the last change is drawn too.
         is_open = not all(session.monitor.closed for session in view.sessions)
         was_busy = self._is_busy()
         for slot in self._slots.values():
             self._redraw(slot, view, force)
+        # Under a blocking run, the page's own questions may have to wait.
+        if self._view_count and view.session.status in ACTIVE and time.monotonic() > self._last_sign + 2:
+            self._give_sign_of_life()
         return is_open or was_busy or self._is_busy()
+
+    def _give_sign_of_life(self) -> None:
+        self._last_sign = time.monotonic()
+        self.send({"alive": True})
 
     def _is_busy(self) -> bool:
         return any(slot.panel._tasks.pending() for slot in self._slots.values())
@@ -123,31 +151,47 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         slot = next(iter(self._slots.values()))
         content = getattr(self, f"_{slot.key}")
         below = content["html"].removeprefix(notice) if keep_content else ""
-        setattr(self, f"_{slot.key}", content | {"html": f"{notice}{below}"})
+        self._publish(slot, {"html": f"{notice}{below}"})
         slot.invalidate()
 
     def _receive(self, message: Mapping[str, object], buffers: object = None) -> None:
         action = str(message.get("action", ""))
         value = str(message.get("value", ""))
-        slot = self._slots.get(str(message.get("panel", "")))
+        if action == "poll":
+            self._send_what_is_missing(value.split())
+            return
+
+        meant_for = self._drawn_for()
         view = self._view()
+        selected = self._selection.version
+        slot = self._slots.get(str(message.get("panel", "")))
         if action in ("shown", "gone"):
             self._view_count = max(0, self._view_count + (1 if action == "shown" else -1))
             self._cleared = self._view_count == 0
-        elif view and action == "focus" and value in map(str, range(len(view.sessions))):
-            self._focus_on(view.sessions[int(value)])
-            self._refresh(force=True)
-        elif view and slot and view.session is self._sessions.focus():  # else it was meant for one that has gone
+        elif view and action == "focus":
+            self._select(view, *value.split())
+        elif view and slot and view.session is meant_for:  # else that one has gone
             with slot.lock:
-                if slot.act(view.session, action, value):
+                if slot.act(view.session, action, value) and self._selection.version == selected:
                     self._redraw(slot, view, force=True)
+        if self._selection.version != selected:
+            self._refresh()
         _POLLER.watch(self)
 
-    def _focus_on(self, session: Watched) -> None:
-        self._sessions.focus = weakref.ref(session)
-        for slot in self._slots.values():
+    def _send_what_is_missing(self, serials: Sequence[str]) -> None:
+        """`serials` are those of the contents that the page has, in the order of the panels."""
+        for slot, serial in zip(self._slots.values(), serials, strict=False):
             with slot.lock:
-                slot.change_session()
+                if str(getattr(self, f"_{slot.key}")["serial"]) != serial:
+                    self.send_state(f"_{slot.key}")
+        self._give_sign_of_life()
+
+    def _select(self, view: View, index: str = "", step: str = "") -> None:
+        """A click on a curve names a step too."""
+        if index in map(str, range(len(view.sessions))) and int(index) != view.focus:
+            self._selection.select(view.sessions[int(index)])
+        if step.isdecimal():
+            self._selection.go_to(int(step))
 
 # %% ../../nbs/widgets/widget.ipynb #545bf39d
 def _refresh_safely(widget: Dashboard) -> bool:
@@ -213,3 +257,12 @@ def show(sessions: Sequence[Watched], stacked: PanelClasses, tabbed: PanelClasse
     widget._refresh()
     _POLLER.watch(widget)
     return widget
+
+# %% ../../nbs/widgets/widget.ipynb #b0214457
+def _is_news(record: logging.LogRecord) -> bool:
+    if not record.exc_info or logging.getLogger("odpo_kit").hasHandlers():
+        return True
+    return not any(widget._shows_failure(record.exc_info[1]) for widget in list(_WIDGETS.values()))
+
+
+logging.getLogger("odpo_kit").addFilter(_is_news)

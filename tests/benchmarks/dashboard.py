@@ -89,10 +89,11 @@ def clicks(lab):
     lab.python("session._log.record = lambda metrics: (ends.append(time.time()), record(metrics))")
     for name in ("Run", "Resume", "Resume"):
         waits.append(board.evaluate(CLICK, name))
-        time.sleep(0.7)
+        time.sleep(1)
         clicked = time.time()
         waits.append(board.evaluate(CLICK, "Pause"))
         board.get_by_role("button", name="Resume").wait_for()
+        time.sleep(1)  # a button that has just changed ignores clicks
         overruns.append(lab.python(value=f"sum(end > {clicked} for end in ends)"))
     lab.python("session.close()")
     print(f"click to visible effect: median {median(waits):.0f} ms, worst {max(waits):.0f} ms")

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from odpo_kit import Session, attach
-from odpo_kit.widgets._pairs import listing
 from tests import tiny
+from tests.widgets.driving import listed
 
 PROMPTS = tiny.PROMPTS[:4]
 ANSWERS = {"chosen": " good", "rejected": " far too bad"}
@@ -57,7 +57,7 @@ def test_the_datasets_columns_are_never_logged_or_shown_as_the_kits_figures():
     online = tiny.session(dataset=rows, judge=First(), eval_dataset=rows, eval_steps=1)
     online.step()
     assert "policy_score" not in online.monitor.log.evaluations()
-    assert "9.75" not in listing(online.monitor.log.completions(1)).html
+    assert "9.75" not in listed(online.monitor.log.stored("completions", 1))
 
     pairs = [row | ANSWERS for row in rows]
     offline = tiny.session(dataset=pairs, judge=None, eval_dataset=pairs, eval_steps=1)

@@ -4,7 +4,11 @@ import html
 import re
 import threading
 import time
+from types import SimpleNamespace
 
+from odpo_kit.widgets._margins import find
+from odpo_kit.widgets._reader import listing
+from odpo_kit.widgets._view import View
 from tests import tiny
 
 
@@ -26,6 +30,12 @@ def settle(board):
 
 def text(board, panel):
     return html.unescape(re.sub("<[^>]*>", "", getattr(board, f"_{panel}")["html"]))
+
+
+def listed(frame):
+    """What the Pairs tab makes of the completions of one step."""
+    log = SimpleNamespace(stored=lambda name, step: frame)
+    return listing(View([SimpleNamespace(monitor=SimpleNamespace(log=log))]), find(frame), slice(None))
 
 
 class Gate:

@@ -1,4 +1,4 @@
-"""A real JupyterLab on loopback with one notebook open in Chromium, for tests, benchmarks and screenshots."""
+"""A real JupyterLab or Notebook 7 on loopback with one notebook open in Chromium, for tests, benchmarks and screenshots."""
 
 import ast
 import json
@@ -85,7 +85,9 @@ def browser(chromium):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        launched = playwright.chromium.launch(
+            executable_path=chromium, args=FLAGS, ignore_default_args=["--hide-scrollbars"]
+        )
         try:
             yield launched
         finally:
@@ -93,7 +95,7 @@ def browser(chromium):
 
 
 @contextmanager
-def server(folder):
+def server(folder, app="jupyterlab"):
     """Yields the address of a notebook in a JupyterLab that keeps all its files in `folder`."""
     for name, values in SETTINGS.items():
         file = folder / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
@@ -108,23 +110,24 @@ def server(folder):
     env |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(ROOT), "TRANSFORMERS_VERBOSITY": "error"}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
     options += ["--LabApp.extension_manager=readonly"]
+    route = "lab/tree" if app == "jupyterlab" else "notebooks"
     with (folder / "server.log").open("w") as log:
-        command = [sys.executable, "-m", "jupyterlab", *options]
+        command = [sys.executable, "-m", app, *options]
         process = subprocess.Popen(command, cwd=folder / "work", env=env, stdout=log, stderr=log)
     try:
         while not list((folder / "runtime").glob("jpserver-*-open.html")):
             assert process.poll() is None, (folder / "server.log").read_text()
             time.sleep(0.1)
         port = json.loads(next((folder / "runtime").glob("jpserver-*.json")).read_text())["port"]
-        yield f"http://127.0.0.1:{port}/lab/tree/run.ipynb?token={token}"
+        yield f"http://127.0.0.1:{port}/{route}/run.ipynb?token={token}"
     finally:
         process.terminate()
         process.wait()
 
 
 @contextmanager
-def notebook(launched, folder, width=1280, height=1100):
-    with server(folder) as address:
+def notebook(launched, folder, width=1280, height=1100, app="jupyterlab"):
+    with server(folder, app) as address:
         page = launched.new_page(viewport={"width": width, "height": height})
         try:
             lab = Lab(page)

@@ -5,74 +5,28 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import tiny
-from tests.widgets.lab import browser, notebook
+from tests.widgets.conftest import SETUP
+from tests.widgets.lab import notebook
+from tests.widgets.page import enter, hover_text, press, wait_for_points
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=60_000)
 
 HOSTILE = '</script></textarea><script>window.hacked=1</script><img src=x onerror="window.hacked=1"> $x$ =1+1'
-POINTS = "plot => plot.data?.findLast(trace => trace.hovertemplate)?.x.length ?? 0"
-SETUP = """
-import threading, time
-import ipywidgets
-from odpo_kit import HumanJudge, widgets
-from tests import tiny
-from tests.widgets.driving import with_a_habit
-
-def unhurried(completions):
-    time.sleep(0.1)
-    return tiny.letters(completions)
-"""
-
-
-@pytest.fixture(scope="module")
-def launched(chromium):
-    with browser(chromium) as made:
-        yield made
-
-
-@pytest.fixture(scope="module")
-def shared_lab(launched, tmp_path_factory):
-    with notebook(launched, tmp_path_factory.mktemp("lab")) as made:
-        made.python(SETUP)
-        yield made
-
-
-@pytest.fixture
-def lab(shared_lab):
-    yield shared_lab
-    shared_lab.python("session.close()")
-    shared_lab.clear()
-    # A reloaded page fetches every open widget of the kernel, and JupyterLab waits only seconds for them.
-    shared_lab.python("ipywidgets.Widget.close_all()")
-    errors, shared_lab.errors[:] = list(shared_lab.errors), []
-    assert errors == []
-    assert [url for url in shared_lab.requests if not re.match(r"(blob:)?http://127\.0\.0\.1:|data:", url)] == []
-
-
-def press(board, name):
-    board.get_by_role("button", name=name, exact=True).click()
-
-
-def enter(board, label, text):
-    board.get_by_label(label, exact=True).fill(text)
-    board.get_by_label(label, exact=True).press("Enter")
-
-
-def wait_for_points(page, plot, least):
-    page.wait_for_function(f"plot => ({POINTS})(plot) >= {least}", arg=plot.element_handle())
-    return plot.evaluate(POINTS)
-
-
-def hover_text(page, plot, selector):
-    plot.scroll_into_view_if_needed()
-    box = plot.locator(selector).last.bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2 - 2, box["y"] + box["height"] / 2)
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-    return plot.locator(".hoverlayer")
 
 
 def test_a_run_is_started_watched_paused_edited_compared_and_resumed(lab):
+    watch_and_steer(lab)
+
+
+def test_the_same_in_notebook_7(launched, tmp_path):
+    with notebook(launched, tmp_path, app="notebook") as lab:
+        assert lab.page.evaluate("jupyterapp.name") == "Jupyter Notebook"
+        lab.python(SETUP)
+        watch_and_steer(lab)
+        assert lab.errors == []
+
+
+def watch_and_steer(lab):
     board = lab.show("session = tiny.session(judge=unhurried, eval_dataset=['It is'])\nsession.dashboard()")
     status, reward = board.get_by_role("status"), board.locator("[data-plot='objective/scores by step']")
     enter(board, "Steps", "5000")
@@ -86,7 +40,7 @@ def test_a_run_is_started_watched_paused_edited_compared_and_resumed(lab):
 
     enter(board, "β", "-1")
     expect(board.get_by_role("alert")).to_contain_text("beta must be a number of at least 0")
-    expect(board.get_by_label("β")).to_have_value("0.1")
+    expect(board.get_by_label("β")).to_have_value("-1")
     enter(board, "β", "0.02")
     expect(board).to_contain_text("β set to 0.02")
 
@@ -120,6 +74,7 @@ def test_a_person_labels_a_batch_by_mouse_and_keys_and_the_step_finishes(lab):
     press(panel, "Right →")
     for key, left in [("u", 3), ("ArrowLeft", 4), ("ArrowRight", 3), ("t", 2), ("s", 1)]:
         expect(panel).to_contain_text(f"{left} to go")
+        expect(panel.get_by_role("button", name="Left")).to_be_enabled()
         lab.page.keyboard.press(key)
     expect(board.locator(".odpo-step").first).to_have_text("Step 1")
 

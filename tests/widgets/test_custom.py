@@ -16,7 +16,7 @@ from tests import tiny
 from tests.widgets.driving import Gate, click, settle, text, until
 from tests.widgets.lab import ROOT
 
-OWN = "panel_4"  # after the four that are always in view
+OWN = "panel_5"  # after the five that are always in view
 HOSTILE = "<img src=x onerror=alert(1)>"
 
 
@@ -132,7 +132,7 @@ def test_the_panel_is_made_anew_for_another_session_and_keeps_neither_alive():
     click(board, OWN, "press", "Ask")
     until(lambda: "It is" in text(board, OWN))
     click(board, "controls", "focus", 1)
-    assert text(board, OWN) == "Ask"
+    assert text(board, OWN) == "■ fork 1Ask"
     held = [weakref.ref(session), weakref.ref(fork)]
     session.close()
     fork.close()

@@ -10,7 +10,11 @@ from tests.widgets.driving import settle, text
 
 @pytest.mark.parametrize(
     ("case", "words"),
-    [("grpo", ["advantage", "neutral", "tied", "margin"]), ("best_of_n", ["chosen", "unused"]), ("kto", ["rejected"])],
+    [
+        ("grpo", ["advantage", "neutral", "tied", "margin"]),
+        ("best_of_n", ["chosen", "unused"]),
+        ("kto", ["undesirable", "log-ratio"]),
+    ],
 )
 def test_the_dashboard_and_the_report_show_groups_and_examples(case, words, tmp_path):
     with baselines.session(case) as session:

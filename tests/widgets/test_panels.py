@@ -11,10 +11,9 @@ import pytest
 
 from odpo_kit import HumanJudge, Rewards, widgets
 from odpo_kit.errors import ConfigError, StorageError
-from odpo_kit.widgets._pairs import listing
 from odpo_kit.widgets._widget import Dashboard
 from tests import tiny
-from tests.widgets.driving import Gate, click, settle, text, until
+from tests.widgets.driving import Gate, click, listed, settle, text, until
 
 HELD_OUT = ["It is", "The music is", "I found it"]
 
@@ -29,14 +28,6 @@ def lines(board, column, part="curves"):
 
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name in ("odpo-panels", "odpo-task")]
-
-
-@pytest.fixture
-def make():
-    made = []
-    yield lambda **options: made.append(tiny.session(**options)) or made[-1]
-    for session in made:
-        session.close()
 
 
 def test_running_the_cell_ten_times_and_closing_leaves_nothing_behind():
@@ -61,7 +52,7 @@ def test_old_dashboards_do_not_keep_the_models_of_replaced_sessions():
         board = session.dashboard()
     del session
     until(lambda: gc.collect() is not None and [model() is None for model in models] == [True] * 3 + [False])
-    board._sessions.view().session.close()
+    board._view().session.close()
     assert isinstance(board, ipywidgets.Widget)
 
 
@@ -204,18 +195,17 @@ def test_pairs_are_sorted_by_margin_and_searched_over_the_whole_run(make):
     ranked = session.step().pairs.to_frame().eval("margin = chosen_score - rejected_score")
     session.run(4)
     board = widgets.pairs(session)
-    click(board, "pairs", "step", 1)
+    click(board, "step", "step", 1)
     for order, ascending in (("largest", False), ("smallest", True)):
         click(board, "pairs", "order", order)
         assert prompts(board)[: len(ranked)] == list(ranked.sort_values("margin", ascending=ascending).prompt)
     click(board, "pairs", "search", "THE MOVIE")
     click(board, "pairs", "everywhere", "on")
-    settle(board)
+    until(lambda: "in steps 1 to 5" in text(board, "pairs"))
     asked = session.completions.drop_duplicates(["step", "prompt_index"]).prompt
     assert sorted(prompts(board)) == sorted(prompt for prompt in asked if "The movie" in prompt) != []
     click(board, "pairs", "search", "(.*")
-    settle(board)
-    assert "No text matches" in text(board, "pairs")
+    until(lambda: "No text matches" in text(board, "pairs"))
 
 
 @pytest.mark.parametrize("has_reference", [True, False])
@@ -226,6 +216,7 @@ def test_pairs_name_their_row_and_leave_masked_tokens_out(has_reference):
             "prompt_index": [0, 0, 1, 1],
             "row": pd.array([17, 17, None, None], dtype="Int64"),
             "prompt": "It is",
+            "finished": True,
             "completion": "a<b>",
             "role": ["chosen", "rejected"] * 2,
             "token_texts": [["a", "<b>"]] * 4,
@@ -234,10 +225,10 @@ def test_pairs_name_their_row_and_leave_masked_tokens_out(has_reference):
             "token_mask": [[True, False], None, None, None],
         }
     )
-    shown = listing(frame).html
+    shown = listed(frame)
     assert re.findall(r"row \d+", shown) == ["row 17"]
     assert re.findall("odpo-masked[^>]*>(.*?)<", shown) == ["&lt;b&gt;"]
-    assert ("row 17 · log-ratio margin 1<" in shown) == has_reference
+    assert ("row 17 · log-ratio margin 1<" if has_reference else "row 17 · margin in mean log-prob 1.5<") in shown
 
 
 def test_the_mix_runs_from_the_reference_to_the_policy_and_never_joins_two_policies(make):
@@ -308,7 +299,7 @@ def test_a_closed_session_can_still_be_read(make, tmp_path):
     session.run(2)
     session.close()
     board = session.dashboard()
-    click(board, "pairs", "step", 1)
+    click(board, "step", "step", 1)
     assert "4 prompts at step 1" in text(board, "pairs")
     assert "odpo-error" not in "".join(getattr(board, f"_{part}")["html"] for part in board._slots)
     assert "No comparison: This session is closed" in session.report(tmp_path / "report.html").read_text()

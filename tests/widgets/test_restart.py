@@ -36,11 +36,13 @@ def test_labels_and_steps_outlive_a_kernel_that_is_killed_with_no_save(chromium,
         board = lab.show(CELL)
         panel = label(board, ["Left", "Right", "Tie", "Left", "Right", "Right", "Left", "Skip", "Left"])
         expect(panel).to_contain_text("3 to go · 9 done")
+        expect(panel).to_contain_text("On disk in labelled/labels.jsonl")
         before = lab.python(value=FOUND)
         assert (len(before[0]), len(before[1])) == (9, 2)
 
         first_kernel = lab.python("import atexit, os; atexit._clear()", "os.getpid()")  # so that it saves nothing
         lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        expect(board.get_by_role("status")).to_have_text("disconnected")
         lab.ready()
         assert lab.python("import os", "os.getpid()") != first_kernel
         assert not list((tmp_path / "work" / "labelled").glob("checkpoint-*"))

@@ -1,4 +1,4 @@
-// Starts the report. It follows dashboard.js in one script, and uses its `paint` and `addTokenTips`.
+// Starts the report. It follows drawing.js in one script, and uses its `paint` and `addTokenTips`.
 
 const figures = JSON.parse(document.getElementById("figures").textContent);
 
