@@ -114,6 +114,7 @@ class LabelQueue:
         self._waiting: dict[str, Card] = {}
         self._labels: dict[str, Card] = {}  # in the order they were given
         self._files: list[Path] = []
+        self.unfinished: set[str] = set()  # the completions that max_new_tokens cut off, for the panel to mark
 
     def ask(self, cards: Sequence[Card]) -> list[Card]:
         """The cards with their labels. If any has none, queue those and raise `Waiting`. Equal texts are a tie."""

@@ -16,12 +16,13 @@ from statistics import fmean
 from ..config import Config
 from ..errors import ConfigError
 from ._asking import ask_reward
+from ._human import label_queue
 from ._interface import Judge, is_pairwise
 from ._knockout import Knockout, Verdict
 from ._rewards import TrainerState
 from ..models._processes import Processes
 from ..objectives._table import objective_of
-from ..records._groups import Advantages, Batch, Completion, Group, is_tied, pair_of, weighed
+from ..records._groups import Advantages, Batch, Completion, Group, flattened, is_tied, pair_of, weighed
 from ..sampling._drawing import hashed
 
 # %% ../../nbs/judging/ranking.ipynb #249439a7
@@ -91,6 +92,8 @@ def outcomes_of(judge: Judge, groups: Sequence[Group], config: Config, state: Tr
     if not is_pairwise(judge):
         scored = _scored(judge, groups, config, state)
         return [Outcome(group.completions, _extremes(group, config.seed)) for group in scored]
+    if queue := label_queue(judge):
+        queue.unfinished.update(completion.text for _, completion in flattened(groups) if not completion.finished)
     knockout = Knockout(judge, groups)
     verdicts = knockout.verdicts()
     both = zip(groups, verdicts, strict=True)

@@ -31,8 +31,9 @@ def fold(label: str, *content: object, is_open: bool = False) -> Html:
 
 
 def with_middle_folded(text: str, search: str = "") -> Html:
-    head = text[: max(len(_HEAD.findall(text[:400])[0]), 90)]
-    tail = "\n".join(text[-_TAIL_CHARACTERS:].split("\n")[-_TAIL_LINES:])
+    head = _HEAD.findall(text[:400])[0] or text[:90]  # some scripts have no spaces
+    ending = re.sub(r"\A\S{0,30}\s", "", text[-_TAIL_CHARACTERS:])  # from the start of a word
+    tail = "\n".join(ending.split("\n")[-_TAIL_LINES:])
     middle = text[len(head) : len(text) - len(tail)]
     if len(middle) < 200 and middle.count("\n") < 3:
         return join([text])

@@ -39,17 +39,21 @@ class WarningsPanel(Panel):
     _key = "warnings"
 
     def __init__(self) -> None:
-        self._dismissed: set[str] = set()
+        self._dismissed: set[tuple[str, str]] = set()  # each with the label of its run
+
+    def _for_another_run(self) -> Panel:
+        return self
 
     def draw(self, session: Watched) -> list[Html]:
         return [
             warning_box(event, button("Dismiss", "dismiss", key))
             for key, event in latest_warnings(session.monitor.log).items()
-            if key not in self._dismissed
+            if (session.monitor.label, key) not in self._dismissed
+            and event["name"] != "failed"  # the controls show that, while it lasts
         ]
 
     def _on_dismiss(self, session: Watched, value: str) -> None:
-        self._dismissed.add(value)
+        self._dismissed.add((session.monitor.label, value))
 
 # %% ../../nbs/widgets/events.ipynb #cb189b64
 def event_lines(log: LogReader, limit: int | None = None, step: int | None = None) -> Html:

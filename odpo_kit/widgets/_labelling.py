@@ -80,7 +80,10 @@ class LabellingPanel(Panel):
         counts = hint(f"{progress.waiting} to go · {progress.done} done")
         head = row(_buttons(shown, can_undo=progress.done > 0), tag("span.odpo-step", queue.criterion), GAP, counts)
         if shown:
-            cards = card_row([card("left", shown.left), card("right", shown.right)])
+            sides = {"left": shown.left, "right": shown.right}
+            cards = card_row(
+                card(side, text, cut="" if text in queue.unfinished else None) for side, text in sides.items()
+            )
             body = card_group(prompt_view(shown.messages or shown.prompt), cards, name=shown.key)
         elif session.status in ACTIVE:
             body = placeholder("The next pairs are on their way.")

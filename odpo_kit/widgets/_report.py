@@ -133,7 +133,11 @@ def _body(session: Watched) -> Page:
         "Events": event_lines(log),
         "Options, as they stand now": _options(session),
     }
-    warnings = map(warning_box, latest_warnings(log).values())
+    warnings = [
+        warning_box(event)
+        for event in latest_warnings(log).values()
+        if event["name"] != "failed" or event["step"] == session.global_step
+    ]
     sections = [tag("section", tag("h2", title), content) for title, content in contents.items() if content]
     return Page(tag("main.odpo-dashboard", _heading(session), *warnings, *sections), grid.figures)
 

@@ -18,6 +18,7 @@ from odpo_kit.callbacks import (
     SyncRefModelCallback,
     WinRateCallback,
 )
+from odpo_kit.callbacks._completions import _figures_to_log
 from odpo_kit.errors import ConfigError, OdpoWarning
 from tests import tiny
 from tests.trainers import HELD_OUT, Fixed
@@ -221,3 +222,9 @@ def test_tensorboard_holds_the_history_with_the_callbacks_figures(tmp_path):
 def test_a_session_that_a_callback_cannot_serve_is_refused_when_made(callback, options, message):
     with pytest.raises(ConfigError, match=message):
         tiny.session(callbacks=[callback], **options)
+
+
+def test_a_rate_that_the_callbacks_judge_lacks_takes_its_interval_with_it():
+    logged = {f"eval_{rate}{end}": 0.9 for rate in ("lc_win_rate", "avg_win_prob") for end in ("", "_low", "_high")}
+    figures = _figures_to_log({"eval_win_rate": 0.5}, None, logged)
+    assert all(math.isnan(figures[name]) for name in logged)

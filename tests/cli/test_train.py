@@ -277,3 +277,11 @@ def test_a_recipes_file_takes_the_recipes_own_first_step(name):
         assert tiny.figures(session.history).equals(tiny.figures(recipe.history))
         assert tiny.same_weights(tiny.weights(session.model), tiny.weights(recipe.model))
         assert session.monitor.held_out() == recipe.monitor.held_out()
+
+
+def test_a_run_file_has_the_defaults_of_its_loss(tmp_path):
+    file = tmp_path / "run.yaml"
+    file.write_text("model: m\ndataset: d\nloss_type: grpo\ntemperature: 0.7\n")
+    settings = read_settings(file)
+    assert (settings["beta"], settings["top_k"], settings["temperature"]) == (0.0, 0, 0.7)
+    assert read_settings(file, ["--loss_type", "sigmoid"])["beta"] == 0.1

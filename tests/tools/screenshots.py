@@ -1,4 +1,4 @@
-"""Take the pictures in nbs/images from a real run of the sentiment recipe.
+"""Take the pictures in nbs/images from real runs: the sentiment recipe, and a small chat model.
 
 python -m tests.tools.screenshots [--dark FOLDER] [--only-why]
 """
@@ -36,6 +36,22 @@ sentiment = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-engl
 judge = Rewards({"sentiment": sentiment, "style": style})
 options = {"eval_steps": None, "max_new_tokens": 16, "num_generations": 8, "batch_size": 4}
 session = recipes.sentiment(judge=judge, peft_config=LoraConfig(target_modules="all-linear"), **options)
+"""
+CHATS = """
+from peft import LoraConfig
+from odpo_kit import HumanJudge, Session, widgets
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+
+chats = [
+    chat("I am off to Oslo in March.", "It will still be cold there.", "What should I pack? Be brief."),
+    chat("What is a prime?", "A number with exactly two divisors.", "Name one between 10 and 20."),
+]
+options = {"peft_config": LoraConfig(target_modules="all-linear"), "max_new_tokens": 36, "learning_rate": 3e-4}
+
+def chatting(judge, **more):
+    return Session("HuggingFaceTB/SmolLM2-135M-Instruct", chats, judge, shuffle=False, **options, **more)
 """
 PREVIEW = """
 from odpo_kit import Session
@@ -120,10 +136,15 @@ def warned(lab, camera):
     camera.take("events", lab.show("widgets.events(fork)"))
 
 
-def labelling(lab, camera):
-    lab.python("session = recipes.sentiment(judge=HumanJudge('Which is kinder?'), eval_steps=None)")
+def chats(lab, camera):
+    lab.python(CHATS + "session = chatting(lambda texts: [-len(text) / 100 for text in texts], eval_dataset=chats)")
+    lab.python("session.run(2)\nfork = session.fork(learning_rate=2e-3)\nfork.run(3)\nsession.run(3)")
+    board = lab.show("fork.dashboard(session)")
+    camera.take("chats", board.locator("[data-panel=pairs]"))
+
+    lab.python("session = chatting(HumanJudge('Which is more helpful?'), output_dir='run')")
     board = lab.show("session.start(1)\nwidgets.labelling(session)")
-    press(board, "← Left")
+    board.locator(".odpo-card").first.click()
     camera.take("labelling", board)
 
 
@@ -160,7 +181,7 @@ def main():
             report(lab, launched, dark)
             running(lab, camera)
             warned(lab, camera)
-            labelling(lab, camera)
+            chats(lab, camera)
             preview(lab, camera)
         assert lab.errors == []
 

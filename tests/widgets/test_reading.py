@@ -106,6 +106,17 @@ def test_a_character_of_several_tokens_has_their_figures_together(make):
     assert 'share -2 (2 tokens)">龍<' in shaded(["", "龍"], [-3.0, 1.0], 3)
 
 
+def test_a_person_sees_which_answers_were_cut_off(make):
+    session = make(
+        judge=HumanJudge(), dataset=["It is"], stop_strings=["e"], max_new_tokens=8, num_generations=2, seed=3
+    )
+    finished = session.sample().to_frame().finished
+    assert sorted(finished) == [False, True]
+    session.start(1)
+    until(lambda: session.status == "waiting")
+    assert widgets.labelling(session)._labelling["html"].count('"odpo-cut"') == 1
+
+
 def test_a_title_says_when_its_number_is_from_an_earlier_step(make):
     session = make()
     loss = session.step().metrics["loss"]

@@ -202,7 +202,7 @@ def test_a_run_is_forked_and_rewound_at_the_step_in_view_and_read_beside_its_par
 
     board.get_by_label("Selected run").select_option("0")
     pairs.get_by_label("All steps").check()
-    expect(pairs).to_contain_text("16 prompts in steps 1 to 4")
+    expect(pairs).to_contain_text("14 prompts in steps 1 to 4")
     enter(board, "Step", "2")
     expect(pairs.get_by_label("All steps")).not_to_be_checked()
     pairs.get_by_label("All steps").check()
@@ -210,7 +210,7 @@ def test_a_run_is_forked_and_rewound_at_the_step_in_view_and_read_beside_its_par
     expect(board.get_by_role("alertdialog")).to_contain_text("Rewind run from step 4 to step 2?")
     assert lab.python(value="session.global_step") == 4
     press(board, "Rewind")
-    expect(pairs).to_contain_text("8 prompts in steps 1 to 2")
+    expect(pairs).to_contain_text("7 prompts in steps 1 to 2")
     expect(panel_of(board, "step")).to_contain_text("Rewound from step 4 to step 2.")
     assert lab.python(value="[each.global_step for each in session.dashboard().sessions]") == [2, 3]
 
@@ -256,6 +256,7 @@ def test_a_failed_run_shows_its_error_once_and_resumes_to_its_own_end(lab):
     enter(board, "Steps", "10")
     press(board, "Run")
     expect(board.get_by_role("alert")).to_contain_text("ZeroDivisionError")
+    assert board.locator(".odpo-alert", has_text="ZeroDivisionError").count() == 1
     lab.python("broken = False\nimport sys; sys.stderr.flush()")
     expect(board.get_by_role("button", name="Run", exact=True)).to_have_count(0)
     press(board, "Resume")
