@@ -108,7 +108,7 @@ def test_a_character_of_several_tokens_has_their_figures_together(make):
 
 def test_a_person_sees_which_answers_were_cut_off(make):
     session = make(
-        judge=HumanJudge(), dataset=["It is"], stop_strings=["e"], max_new_tokens=8, num_generations=2, seed=3
+        judge=HumanJudge(), dataset=["It is"], stop_strings=["e"], max_new_tokens=8, seed=4
     )
     finished = session.sample().to_frame().finished
     assert sorted(finished) == [False, True]
