@@ -35,5 +35,9 @@ class Refusals:
         reasons = [reason for _, reason in list(self._refused.values())]
         if not reasons:
             return None
-        way_out = tag("div.odpo-row", "Nothing runs until you correct that.", button("Undo the edit", "revert"))
+        way_out = tag(
+            "div.odpo-row",
+            "It has not been applied, and the buttons that depend on it wait.",
+            button("Undo the edit", "revert"),
+        )
         return tag("div.odpo-stack", *reasons, way_out)

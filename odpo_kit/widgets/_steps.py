@@ -54,6 +54,7 @@ class StepPanel(Panel):
         self._selection.go_to(min(parse_whole_number(value, "Step", least=0), session.global_step))
 
     def _on_follow(self, session: Watched, value: str) -> None:
+        self._refusals.clear()
         self._selection.go_to(None)
 
 # %% ../../nbs/widgets/steps.ipynb #b0d9450e

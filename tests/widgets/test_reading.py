@@ -1,6 +1,7 @@
 """What the panels say, where no browser is needed to see it."""
 
 import html
+import logging
 import re
 import warnings
 
@@ -107,9 +108,7 @@ def test_a_character_of_several_tokens_has_their_figures_together(make):
 
 
 def test_a_person_sees_which_answers_were_cut_off(make):
-    session = make(
-        judge=HumanJudge(), dataset=["It is"], stop_strings=["e"], max_new_tokens=8, seed=4
-    )
+    session = make(judge=HumanJudge(), dataset=["It is"], stop_strings=["e"], max_new_tokens=8, seed=4)
     finished = session.sample().to_frame().finished
     assert sorted(finished) == [False, True]
     session.start(1)
@@ -201,6 +200,19 @@ def test_an_edit_that_the_session_itself_refuses_holds_back_the_run(make, monkey
     click(board, "controls", "revert")
     click(board, "controls", "step")
     until(lambda: session.global_step == 1)
+
+
+@pytest.mark.parametrize("is_on_screen", [True, False])
+def test_a_failure_is_printed_only_if_no_controls_show_it(make, capsys, monkeypatch, is_on_screen):
+    monkeypatch.setattr(logging.getLogger("odpo_kit"), "propagate", False)  # as in a notebook, there is no handler
+    monkeypatch.setattr(logging.getLogger("odpo_kit"), "handlers", [])
+    session = make(judge=lambda completions: 1 / 0)
+    board = widgets.controls(session)
+    if is_on_screen:
+        click(board, "", "shown")
+    click(board, "controls", "run")
+    until(lambda: session.status == "failed")
+    assert ("ZeroDivisionError" in capsys.readouterr().err) != is_on_screen
 
 
 def test_a_fork_outlives_the_discarded_fork_that_it_came_from(make):
