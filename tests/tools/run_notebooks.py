@@ -1,6 +1,9 @@
 """Run notebooks, each in a process of its own. With no paths, all of nbs/. `--save` stores the outputs.
 
 `nbdev-test` runs many in one process and keeps the variables of each, so their models add up to over 20 GB.
+
+A reader may run a cell twice, so each cell of a notebook in a folder called `tutorials` runs twice in a row, unless
+the outputs are being stored.
 """
 
 import argparse
@@ -10,7 +13,9 @@ import re
 import resource
 import signal
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import nbformat
 from nbdev.config import get_config
@@ -38,16 +43,32 @@ def tidy(path):
     nbformat.write(notebook, path)
 
 
+def doubled(path, folder):
+    "Write into `folder` a copy of the notebook in which each code cell comes twice."
+    notebook = nbformat.read(path, 4)
+    cells = []
+    for cell in notebook.cells:
+        cells.append(cell)
+        if cell.cell_type == "code":
+            cells.append(nbformat.v4.new_code_cell(cell.source))
+    notebook.cells = cells
+    copy = Path(folder, path.name)
+    nbformat.write(notebook, copy)
+    return copy
+
+
 def run_here(path, save):
     set_seed(0)
     config = get_config(path.parent)
-    passed, seconds = test_nb(
-        path,
-        skip_flags=config.tst_flags.split(),
-        basepath=config.config_path,
-        cell_timeout=config.cell_timeout,
-        save=save,
-    )
+    twice = path.parent.name == "tutorials" and not save
+    with tempfile.TemporaryDirectory() as folder:
+        passed, seconds = test_nb(
+            doubled(path, folder) if twice else path,
+            skip_flags=config.tst_flags.split(),
+            basepath=config.config_path,
+            cell_timeout=config.cell_timeout,
+            save=save,
+        )
     if passed and save:
         tidy(path)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
