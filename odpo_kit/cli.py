@@ -7,7 +7,10 @@ __all__ = []
 
 # %% ../nbs/cli.ipynb #f331f66f
 import argparse
+import filecmp
+import importlib.util
 import itertools
+import shlex
 import shutil
 import sys
 import traceback
@@ -71,18 +74,20 @@ def _demo(steps: int, out: Path) -> None:
 
 # %% ../nbs/cli.ipynb #70512409
 def _tutorials(folder: Path) -> None:
-    """Copy the tutorials and their pictures, but never over a file that is there."""
+    """Copy the tutorials, with the pages and pictures that they link to, but never over a file that is there."""
     import odpo_kit
 
     source = Path(odpo_kit.__file__).parent / "_tutorials"
     for file in sorted(path for path in source.rglob("*") if path.is_file()):
         target = folder / file.relative_to(source)
-        if target.exists():
-            print(f"Kept your {target}")
-        else:
+        if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
-    print(f"The tutorials are in {folder}. Open them with: jupyter lab {folder}")
+        elif not filecmp.cmp(file, target, shallow=False):
+            print(f"Kept your {target}")
+    print(f"The tutorials are in {folder}. Open them with: jupyter lab {shlex.quote(str(folder))}")
+    if importlib.util.find_spec("jupyterlab") is None:
+        print("JupyterLab is not installed in this environment. Add it with: pip install jupyterlab")
 
 # %% ../nbs/cli.ipynb #57925ee1
 def _run_file(name: Path) -> Path:

@@ -1,7 +1,5 @@
 """Write everything that is generated: nbdev's settings, the package, clean notebooks, the API page and the README."""
 
-import json
-import re
 import runpy
 import shutil
 import subprocess
@@ -19,24 +17,6 @@ def copy_recipe_files():
         shutil.copytree(f"nbs/recipes/{name}", f"odpo_kit/recipes/{name}")
 
 
-def copy_tutorials():
-    """For `odpo-kit tutorials`: without outputs, and with the pictures that they show."""
-    target = Path("odpo_kit/_tutorials")
-    shutil.rmtree(target, ignore_errors=True)
-    (target / "images").mkdir(parents=True)
-    for path in sorted(Path("nbs/tutorials").glob("*.ipynb")):
-        notebook = json.loads(path.read_text(encoding="utf-8"))
-        for cell in notebook["cells"]:
-            if cell["cell_type"] == "code":
-                cell["outputs"] = []
-        text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
-        for name in re.findall(r"\.\./images/([\w.-]+)", text):
-            shutil.copy(Path("nbs/images", name), target / "images")
-        text = text.replace("../images/", "images/")
-        text = re.sub(r"\[([^\[\]]+)\]\(\.\./[^()]+\)", r"\1", text)  # a link to the site keeps only its words
-        (target / path.name).write_text(text, encoding="utf-8")
-
-
 runpy.run_path(str(Path(__file__).with_name("write_settings.py")))
 # nbdev leaves the export of a renamed notebook behind, so start from nothing.
 for module in Path("odpo_kit").rglob("*.py"):
@@ -46,9 +26,9 @@ nbdev("export")
 nbdev("clean")
 runpy.run_path(str(Path(__file__).with_name("copy_assets.py")))
 copy_recipe_files()
-copy_tutorials()
 # In a process of its own, since it imports the package that was just written.
 subprocess.run([sys.executable, Path(__file__).with_name("api_page.py")], check=True)
+runpy.run_path(str(Path(__file__).with_name("copy_tutorials.py")), run_name="__main__")
 if shutil.which("quarto"):
     nbdev("readme")
 else:
