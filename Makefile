@@ -18,8 +18,10 @@ setup: .venv/ready
 demo: setup
 	$(BIN)/odpo-kit demo
 
+# Opens copies: JupyterLab saves into what it opens, and does not render the manual's sources.
 lab: setup
-	$(BIN)/jupyter lab nbs/tutorials/01_one_step.ipynb
+	$(BIN)/odpo-kit tutorials runs/tutorials
+	$(BIN)/jupyter lab runs/tutorials/01_one_step.ipynb
 
 # The long ones run two at a time, on one thread each. CI adds the vLLM tests through ALSO.
 test: check test-tiny

@@ -30,6 +30,12 @@ def test_its_make_targets_exist():
     assert {"demo", "test", "lab", "docs"} <= named <= set(targets)
 
 
+def test_make_lab_opens_a_copy_since_jupyterlab_serves_nothing_above_the_notebooks_folder():
+    recipe = re.search(r"odpo-kit tutorials (\S+)\n.*jupyter lab (\S+)", (ROOT / "Makefile").read_text())
+    folder, opened = recipe.groups()
+    assert opened == f"{folder}/01_one_step.ipynb"
+
+
 def test_it_installs_the_extra_that_brings_jupyterlab():
     (extra,) = re.findall(r"\[(\w+)\]", commands("pip")[0][-1])
     requirements = PROJECT["project"]["optional-dependencies"][extra]

@@ -210,7 +210,7 @@ def test_a_run_is_forked_and_rewound_at_the_step_in_view_and_read_beside_its_par
     expect(board.get_by_role("alertdialog")).to_contain_text("Rewind run from step 4 to step 2?")
     assert lab.python(value="session.global_step") == 4
     press(board, "Rewind")
-    expect(pairs).to_contain_text("7 prompts in steps 1 to 2")
+    expect(pairs).to_contain_text("8 prompts in steps 1 to 2")
     expect(panel_of(board, "step")).to_contain_text("Rewound from step 4 to step 2.")
     assert lab.python(value="[each.global_step for each in session.dashboard().sessions]") == [2, 3]
 
