@@ -41,8 +41,8 @@ def with_middle_folded(text: str, search: str = "") -> Html:
 
 # %% ../../nbs/widgets/chats.ipynb #4cfcc98c
 _ASIDE = re.compile(
-    r"(?P<Thought>(?:\A|<think>)(?:(?!<think>).)*?</think>)"  # the template may have written the opening tag
-    r"|(?P<Tool_call><tool_call>(?:(?!<tool_call>).)*?</tool_call>)",
+    r"(?P<Thought>(?:\A|<think>)(?:(?!<think>).)*?</think>\n*)"  # the template may have written the opening tag
+    r"|(?P<Tool_call><tool_call>(?:(?!<tool_call>).)*?</tool_call>\n*)",
     re.DOTALL,
 )
 
