@@ -10,6 +10,10 @@ format:
   html:
     theme: default  # the other themes fetch their fonts
     css: styles.css
+    include-in-header:
+      text: |
+        <script src="/scripts/search.js" defer></script>
+        <script src="/scripts/tables.js" defer></script>
     toc: true
     code-overflow: wrap
     html-math-method: mathml
@@ -25,6 +29,14 @@ website:
     search: true
     left:
       - {text: Tutorials, href: tutorials/01_one_step.ipynb}
+      - text: How to
+        menu:
+          - howto/resume.qmd
+          - howto/csv.qmd
+          - howto/out_of_memory.qmd
+          - howto/beta.qmd
+          - howto/lora.qmd
+          - howto/export.qmd
       - {text: Options, href: reference/options.qmd}
       - {text: API, href: reference/api.qmd}
       - {text: Results, href: results.ipynb}

@@ -26,6 +26,14 @@ website:
         - {text: Overview, href: index.ipynb}
         - section: Tutorials
           contents: tutorials/*.ipynb
+        - section: How to
+          contents:
+            - howto/resume.qmd
+            - howto/csv.qmd
+            - howto/out_of_memory.qmd
+            - howto/beta.qmd
+            - howto/lora.qmd
+            - howto/export.qmd
         - section: Reference
           contents:
             - reference/api.qmd

@@ -19,6 +19,7 @@ from nbdev.process import Processor
 from nbdev.processors import FilterDefaults
 
 PLOT = "application/vnd.plotly.v1+json"
+PLOT_SCRIPTS = '<script src="/plotly.min.js"></script><script src="/scripts/plots.js"></script>'
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -40,11 +41,11 @@ class PlainOutputs(Processor):
 
     def plot(self, figure):
         self.plots += 1
-        library = '<script src="/plotly.min.js"></script>' if self.plots == 1 else ""
-        drawing = {"data": figure["data"], "layout": figure["layout"], "config": {"responsive": True}}
+        scripts = PLOT_SCRIPTS if self.plots == 1 else ""
+        drawing = {"data": figure["data"], "layout": figure["layout"]}
         arguments = json.dumps(drawing).replace("<", "\\u003c")
         name = f"plot-{self.plots}"
-        return f'{library}<div class="plot" id="{name}"></div><script>Plotly.newPlot("{name}", {arguments})</script>'
+        return f'{scripts}<div class="plot" id="{name}"></div><script>drawPlot("{name}", {arguments})</script>'
 
     def cell(self, cell):
         if "outputs" not in cell:
@@ -62,6 +63,24 @@ class Page(FilterDefaults):
         return [show_exports, PlainOutputs]
 
 
+def opening_text(page):
+    """The text between a page's title and its first heading. Entities stay, since the search box shows it as HTML."""
+    opening = re.search(r"<main.*?</h1>(.*?)(<section|</main>)", page, re.DOTALL)[1]
+    visible = re.sub(r"<(script|style)\b.*?</\1>", "", opening, flags=re.DOTALL)
+    spaced = re.sub(r"</t[dh]>", " ", visible)
+    return " ".join(re.sub(r"<[^>]*>", "", spaced).split())
+
+
+def index_openings(site):
+    """Of a page's opening, Quarto indexes only the paragraphs. Add its summary, code, lists and tables."""
+    index = site / "search.json"
+    entries = json.loads(index.read_bytes())
+    for entry in entries:
+        if "#" not in entry["href"]:
+            entry["text"] = opening_text((site / entry["href"]).read_text(encoding="utf-8"))
+    index.write_text(json.dumps(entries), encoding="utf-8")
+
+
 def build(sources, site):
     with tempfile.TemporaryDirectory() as folder:
         project = Path(shutil.copytree(sources, Path(folder, "nbs"), ignore=shutil.ignore_patterns(".*", "runs")))
@@ -74,6 +93,7 @@ def build(sources, site):
         log = re.sub(r"\x1b\[\d+m", "", done.stdout + done.stderr)
         if done.returncode:
             sys.exit(log)
+        index_openings(project / "_docs")
         shutil.copytree(project / "_docs", site, dirs_exist_ok=True)
     if warnings := re.findall(r"^.*\bWARN.*$", log, re.MULTILINE):
         sys.exit("\n".join(dict.fromkeys(warnings)))
