@@ -25,6 +25,7 @@ format:
 
 website:
   page-navigation: true
+  search: {limit: 40}  # sections, of which the manual alone often fills the usual 20
   navbar:
     search: true
     left:

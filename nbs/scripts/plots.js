@@ -1,26 +1,14 @@
-// Draws a stored plotly figure. Where its charts would be too narrow side by side, they go one below the other.
+// Draws a stored plotly figure. In a narrow column, its charts go one below the other.
 
-const NARROWEST_CHART = 230; // pixels for each chart, with its axis
-const LEGEND_WIDTH = 200;
+const NARROW = 700; // pixels, as are the heights
 const CHART_HEIGHT = 190;
 const AXIS_HEIGHT = 70;
 const LEGEND_LINE = 22;
-
-function axisNames(layout, letter) {
-  return Object.keys(layout).filter((key) => key.startsWith(`${letter}axis`));
-}
 
 function legendLines({ data, layout }) {
   const listed = data.filter((trace) => trace.showlegend !== false).length;
   const shown = layout.showlegend ?? listed > 1;
   return shown ? listed : 0;
-}
-
-function widthNeeded(figure) {
-  const starts = axisNames(figure.layout, "x").map((name) => figure.layout[name].domain?.[0]);
-  const columns = new Set(starts).size;
-  const legend = legendLines(figure) ? LEGEND_WIDTH : 0;
-  return (columns + 0.5) * NARROWEST_CHART + legend;
 }
 
 function placed(axis, domain) {
@@ -30,7 +18,7 @@ function placed(axis, domain) {
 // One column of charts, under the legend. The title is left to the page, which can wrap it.
 function stacked(figure) {
   const layout = structuredClone(figure.layout);
-  const charts = axisNames(layout, "x").sort();
+  const charts = Object.keys({ xaxis: {}, ...layout }).filter((key) => key.startsWith("xaxis"));
   const area = charts.length * (CHART_HEIGHT + AXIS_HEIGHT) - AXIS_HEIGHT;
   charts.forEach((name, index) => {
     const top = 1 - (index * (CHART_HEIGHT + AXIS_HEIGHT)) / area;
@@ -61,10 +49,11 @@ function drawPlot(id, figure) {
     const width = plot.clientWidth;
     if (width === drawnWidth) return;
     drawnWidth = width;
-    const narrow = width < widthNeeded(figure);
+    const narrow = width < NARROW;
     const layout = narrow ? stacked(figure) : structuredClone(figure.layout);
     caption.hidden = !narrow;
     Plotly.react(plot, figure.data, { ...layout, width }, { displayModeBar: narrow ? false : "hover" });
   }
+  draw();
   new ResizeObserver(() => requestAnimationFrame(draw)).observe(plot);
 }

@@ -1,6 +1,7 @@
 // Ranks the hits of Quarto's search box: the manual before the source notebooks, and a query's words in any order.
 
 const MANUAL = /^(howto\/|reference\/|tutorials\/|index\.html|results\.html)/;
+const FOLDER_WEIGHTS = { howto: 1.8, reference: 1.3 };
 const FILLERS = new Set("a an and can do does for from how i in is it my of on the to what with".split(" "));
 
 function wordsOf(query) {
@@ -35,7 +36,8 @@ function wordScore(pattern, entry) {
 function entryScore(patterns, entry) {
   const scores = patterns.map((pattern) => wordScore(pattern, entry));
   if (scores.includes(0)) return 0;
-  const weight = entry.href.startsWith("howto/") ? 1.5 : 1;
+  const folder = entry.href.split("/")[0];
+  const weight = FOLDER_WEIGHTS[folder] ?? 1;
   return weight * scores.reduce((sum, score) => sum + score, 0);
 }
 

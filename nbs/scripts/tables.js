@@ -39,8 +39,8 @@ function labelCells(table) {
   }
 }
 
-function arrangeTables() {
-  const tables = [...document.querySelectorAll("main table")];
+function arrangeTables(within) {
+  const tables = [...within.querySelectorAll("main table")];
   for (const table of tables) table.classList.remove("stacked");
   if (!SMALL_SCREEN.matches) return;
   for (const table of tables.filter((table) => !fits(table))) {
@@ -52,8 +52,9 @@ function arrangeTables() {
 // A phone also reports a resize when its address bar slides away, which changes only the height.
 let arrangedWidth = innerWidth;
 addEventListener("resize", () => {
-  if (innerWidth !== arrangedWidth) arrangeTables();
+  if (innerWidth !== arrangedWidth) arrangeTables(document);
   arrangedWidth = innerWidth;
 });
-document.addEventListener("toggle", arrangeTables, true); // a folded table has no width until it is opened
-arrangeTables();
+// A folded table has no width until it is opened.
+document.addEventListener("toggle", (event) => arrangeTables(event.target), true);
+arrangeTables(document);
