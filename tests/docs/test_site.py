@@ -29,8 +29,7 @@ MANUAL = [
     for source in SOURCES
     if source.parts[0] in ("index.ipynb", "tutorials", "howto", "reference", "results.ipynb")
 ]
-SOME_SOURCE_PAGES = [Path(name) for name in ("losses.ipynb", "plots/figures.ipynb", "recipes/index.ipynb")]
-SOME_SOURCE_PAGES += sorted(set(SOURCES) - set(MANUAL))[::30]
+SOME_SOURCE_PAGES = [Path("losses.ipynb"), *sorted(set(SOURCES) - set(MANUAL))[::30]]
 PHONE = {"width": 390, "height": 844}
 LAPTOP = {"width": 1280, "height": 800}
 LAYOUT_FAULTS = Path(__file__).with_name("layout_faults.js").read_text(encoding="utf-8")
@@ -147,10 +146,8 @@ def visit(tab, origin, source):
 
 
 def test_plots_and_formulas_are_drawn_with_no_network(tab, origin):
-    with_plots = list(filter(stored_plots, SOURCES))
-    assert Path("results.ipynb") in with_plots
-    for source in with_plots:
-        visit(tab, origin, source)
+    assert stored_plots(Path("results.ipynb")) > 0
+    visit(tab, origin, Path("results.ipynb"))
     tab.goto(origin + "losses.html")
     assert tab.locator("math").first.bounding_box()["width"] > 0
 
@@ -158,7 +155,7 @@ def test_plots_and_formulas_are_drawn_with_no_network(tab, origin):
 def test_pages_can_be_read_on_a_phone(tab, origin):
     tab.set_viewport_size(PHONE)
     faults = {}
-    for source in [*MANUAL, *SOME_SOURCE_PAGES]:
+    for source in sorted({*MANUAL, *SOME_SOURCE_PAGES, *filter(stored_plots, SOURCES)}):
         visit(tab, origin, source)
         if found := tab.evaluate(LAYOUT_FAULTS):
             faults[source.as_posix()] = found
