@@ -42,7 +42,7 @@ def open_rows(source: Any, kind: Kind) -> Any:
     if isinstance(source, str | os.PathLike):
         return _LOADERS[kind](source)
     if isinstance(source, pd.DataFrame):
-        return source.copy(deep=False)
+        return source.copy()  # in pandas 2, a shallow copy would follow the user's later edits
     if isinstance(source, Mapping):
         return _columns(source)
     readable = isinstance(source, Iterable) or _is_sized(source)

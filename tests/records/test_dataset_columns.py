@@ -91,3 +91,10 @@ def test_steps_that_were_logged_without_columns_have_gaps(tmp_path):
     frame = Session.load(session.save(tmp_path / "saved"), dataset=tiny.PROMPTS, judge=tiny.letters).completions
     assert frame[frame.step == 1].topic.isna().all()
     assert_kept(frame[frame.step == 2], "topic")
+
+
+def test_editing_a_frame_does_not_change_the_session_that_was_given_it():
+    frame = pd.DataFrame({"prompt": PROMPTS})
+    session = tiny.session(dataset=frame)
+    frame.loc[:, "prompt"] = "Edited"
+    assert set(session.sample().to_frame().prompt) == set(PROMPTS)
