@@ -119,6 +119,16 @@ def _check_loss(rows: Rows, config: Config) -> None:
         check_labels(rows, config)
 
 # %% ../../nbs/training/held_out.ipynb #f5dbb43f
+def _stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """One table below another. A column of floats stays one, even if some table has only None in it."""
+    floats = {name for table in tables for name in table.select_dtypes(float)}
+    alike = []
+    for table in tables:
+        empty = [name for name in table if name in floats and table[name].isna().all()]
+        alike.append(table.astype(dict.fromkeys(empty, float)))
+    return pd.concat(alike, ignore_index=True)
+
+
 def together(by_set: Mapping[str, Evaluation]) -> Evaluation:
     """The evaluations of several sets as one."""
     if list(by_set) == [""]:
@@ -129,4 +139,4 @@ def together(by_set: Mapping[str, Evaluation]) -> Evaluation:
         metrics |= {key.replace("eval_", f"eval_{name}_", 1): value for key, value in evaluation.metrics.items()}
         notes += [f"{name}: {note}" for note in evaluation.notes]
     tables = [with_own_column(evaluation.to_frame(), "set", name) for name, evaluation in by_set.items()]
-    return Evaluation(metrics, pd.concat(tables, ignore_index=True), notes)
+    return Evaluation(metrics, _stacked(tables), notes)

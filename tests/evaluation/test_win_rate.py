@@ -79,6 +79,15 @@ def test_a_session_evaluates_named_sets_with_any_judge():
     )
 
 
+def test_a_set_whose_verdicts_all_failed_leaves_the_columns_numeric():
+    def reward(prompts, completions):
+        return [None if prompt == "A" else 1.0 for prompt in prompts]
+
+    frame = tiny.session().evaluate({"judged": ["The"], "failed": ["A"]}, reward).to_frame()
+    assert frame.win.dtype == frame.policy_score.dtype == float
+    assert frame.win.isna().tolist() == [False, True]
+
+
 def test_eval_kl_is_an_unbiased_estimate_of_the_kl_between_the_models():
     policy, reference = tiny.model().eval(), tiny.model(seed=1).eval()
     prompt = tiny.tokenizer().encode("A")
