@@ -74,7 +74,10 @@ CASES = {
     ),
     "online, tied embeddings": (lambda: tiny.session(tiny.model("gpt2"), learning_rate=2e-4), {}),
     "padded path, no reference": (
-        lambda: stored(policy=tiny.model("gemma2"), loss_type="simpo", simpo_gamma=0.5, beta=0.1),
+        # Eager, since older transformers default to sdpa, which leaves out the cap on attention logits.
+        lambda: stored(
+            policy=tiny.model("gemma2", attn_implementation="eager"), loss_type="simpo", simpo_gamma=0.5, beta=0.1
+        ),
         {"loss": simpo},
     ),
     "encoder-decoder": (lambda: stored(policy=tiny.model("t5"), max_grad_norm=0.05), {}),
