@@ -2,8 +2,10 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/quarto-bin:$(PATH)
 export PLOTLY_RENDERER := plotly_mimetype
 BIN := .venv/bin
+LOWEST ?= .venv-lowest
+TINY := not slow and not browser and not gpu and not vllm
 
-.PHONY: setup demo lab test check test-notebooks test-tiny test-slow test-site test-gpu test-vllm test-vllm-short sync outputs docs results bench
+.PHONY: setup demo lab test check test-notebooks test-tiny test-slow test-site test-gpu test-lowest test-vllm test-vllm-short sync outputs docs results bench
 
 setup: .venv/ready
 
@@ -32,7 +34,7 @@ check: setup
 	$(BIN)/mypy
 
 test-tiny: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q -ra -m 'not slow and not browser and not gpu and not vllm'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q -ra -m '$(TINY)'
 
 test-notebooks: setup
 	OMP_NUM_THREADS=1 ODPO_KIT_QUICK=1 $(BIN)/python tests/tools/run_notebooks.py
@@ -42,6 +44,13 @@ test-slow: setup
 
 test-site: setup
 	$(BIN)/pytest -ra tests/docs/test_site.py
+
+# The tiny tests with the lowest versions that pyproject.toml allows. Run it after a change to those.
+test-lowest: $(LOWEST)/ready
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR) $(LOWEST)/bin/pytest -q -ra -m '$(TINY)'
+
+$(LOWEST)/ready: pyproject.toml constraints.txt tests/tools/install_lowest.sh
+	PYTHON=$(PYTHON) tests/tools/install_lowest.sh $(LOWEST)
 
 test-vllm:
 	tests/tools/test_vllm.sh -m vllm
