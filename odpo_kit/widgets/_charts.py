@@ -54,7 +54,12 @@ def _held_out_sets(names: Sequence[str], metric: str) -> list[tuple[str, str]]:
 
 def win_rate_charts(names: Sequence[str]) -> list[Chart]:
     sets = _held_out_sets(names, "win_rate_low")
-    return [Chart(f"Held-out win rate{suffix}", f"{prefix}win_rate") for prefix, suffix in sets]
+    at_equal_length = {f"{prefix}lc_" for prefix, _ in sets}  # a second rate of that set, and no set of its own
+    return [
+        Chart(f"Held-out win rate{suffix}", f"{prefix}win_rate")
+        for prefix, suffix in sets
+        if prefix not in at_equal_length
+    ]
 
 
 def reward_vs_kl_charts(names: Sequence[str]) -> list[Chart]:
