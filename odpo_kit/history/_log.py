@@ -173,7 +173,9 @@ class Log:
             first = bisect_left(tables, step, key=_step_of)
             tables = [table.filter(pa.array(table["step"].to_numpy() == step)) for table in tables[first : first + 1]]
         frame = TextFrame(joined(tables, name).to_pandas())
-        return frame.astype({"score": float}) if "score" in frame else frame
+        if "score" in frame:
+            frame["score"] = frame["score"].astype(float)
+        return frame
 
     def completions(self, step: int | None = None) -> pd.DataFrame:
         """The completions of one step or of all, with only the kit's own columns."""

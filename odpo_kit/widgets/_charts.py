@@ -134,13 +134,14 @@ def figure(
         **TRANSPARENT,
         "xaxis": AXIS | {"title": {"text": plain(x_title), "standoff": 2, "font": {"size": 11}}, "zeroline": False},
         "yaxis": AXIS | {"title": {"text": plain(y_title), "standoff": 4, "font": {"size": 11}}, "nticks": 6},
-        "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},  # for the edit marks
         "shapes": [],
         "margin": {"l": 58 if y_title else 40, "r": 10, "t": 4, "b": 35, "pad": 2},
         "hovermode": "x" if x_title == "step" else "closest",
         "uirevision": "kept",  # a redraw keeps the reader's zoom
         "showlegend": False,
     }
+    if any("yaxis" in trace for trace in traces):  # only edit marks need it, and it takes time to draw
+        layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
     if is_rate:
         dashed = {"color": "#888", "width": 1, "dash": "dash"}
         layout["shapes"] = [{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 0.5, "y1": 0.5, "line": dashed}]

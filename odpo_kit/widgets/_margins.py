@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from ..records._groups import own
@@ -53,10 +54,11 @@ def margins(frame: pd.DataFrame) -> Margins:
         measure = _log_ratio if has_reference else _mean_logp
         values = pd.Series([measure(*entry) for entry in tokens.to_numpy()], rows.index, dtype=float)
 
-    groups = rows.index.unique()
-    chosen = values[rows["role"] == "chosen"].groupby(level=KEY).max().reindex(groups)
-    rejected = values[rows["role"] == "rejected"].groupby(level=KEY).min().reindex(groups)
-    is_example = values.groupby(level=KEY).size().reindex(groups) == 1
+    sides = {role: np.where(frame["role"] == role, values, np.nan) for role in ("chosen", "rejected")}
+    groups = pd.DataFrame(sides, rows.index).groupby(level=KEY, sort=False)
+    chosen = groups["chosen"].max()
+    rejected = groups["rejected"].min()
+    is_example = groups.size() == 1
     return Margins((chosen - rejected).mask(is_example, chosen.fillna(-rejected)), name)
 
 # %% ../../nbs/widgets/margins.ipynb #427cce5b

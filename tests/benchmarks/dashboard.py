@@ -18,8 +18,7 @@ import numpy as np
 from odpo_kit import recipes
 from tests import tiny
 
-def timed(session, start, steps):
-    session.rewind(start)
+def timed(session, steps):
     began = time.perf_counter()
     session.start(steps)
     while session.status == "running":
@@ -73,11 +72,12 @@ def slowdown(lab, steps, rounds):
     """The same steps from the same snapshot, with the dashboard on the screen and with its output cleared."""
     times = {True: [], False: []}
     for shown in ([False, True, True, False] * rounds)[: 2 * rounds]:
+        lab.clear()
+        lab.python("session.rewind(start)")
         if shown:
             drawn(lab.show("session.dashboard()"))
-        else:
-            lab.page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
-        times[shown].append(lab.python(value=f"timed(session, start, {steps})"))
+        time.sleep(1)  # neither side is charged for the page's change
+        times[shown].append(lab.python(value=f"timed(session, {steps})"))
     listed = {shown: ", ".join(f"{seconds:.2f}" for seconds in values) for shown, values in times.items()}
     print(f"{steps} steps of the sentiment recipe, seconds: open {listed[True]}; closed {listed[False]}")
     print(f"slowdown with the dashboard open: {sum(times[True]) / sum(times[False]) - 1:+.1%} (target: under 5%)")
@@ -113,8 +113,8 @@ def long_history(lab):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,

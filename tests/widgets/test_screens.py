@@ -283,6 +283,27 @@ def test_the_page_lives_where_a_thread_cannot_push(lab):
     expect(board.get_by_role("status")).to_have_text("idle")
 
 
+COUNTED = """
+session = tiny.session(judge=unhurried)
+board = session.dashboard()
+questions = []
+board.on_msg(lambda widget, message, buffers: questions.append(message["action"] == "poll"))
+board
+"""
+
+
+def test_the_page_stops_asking_while_pushes_arrive_and_asks_again_at_rest(lab):
+    lab.show(COUNTED)
+    lab.python("session.start(10_000)")
+    lab.page.wait_for_timeout(3000)
+    lab.python("questions.clear()")
+    lab.page.wait_for_timeout(5000)
+    assert lab.python(value="sum(questions)") <= 1
+    lab.python("session.stop()\nquestions.clear()")
+    while lab.python(value="sum(questions)") < 2:
+        assert "disconnected" not in lab.page.get_by_role("status").all_inner_texts()
+
+
 def test_a_silent_kernel_is_shown_as_disconnected_until_it_answers_again(lab):
     board = lab.show("session = tiny.session()\nboard = session.dashboard()\nboard")
     lab.python("board._send = lambda *given, **named: None")

@@ -2,7 +2,7 @@
 
 const contentAround = (plot) => plot.closest("[data-panel]")?.content;
 const figureOf = (plot) => plot.closest("[data-panel]")?.figures[plot.dataset.plot];
-const appearanceOf = (plot) => `${plot.clientWidth} ${getComputedStyle(plot).color}`;
+const appearanceOf = ({width, color}) => `${width} ${color}`;
 
 /** `figures`, with the old object for each that is as it was. A progress bar can then move beside a chart at rest. */
 function keepUnchanged(old, figures) {
@@ -18,8 +18,8 @@ function isInSight(element) {
 /** Milliseconds of rest after drawing `plots`: long if a run is going on and there are few cores. */
 function restAfter(plots, took) {
   const running = plots.some((plot) => contentAround(plot)?.status.includes("running"));
-  const factor = running && navigator.hardwareConcurrency <= 4 ? 40 : 4;
-  return Math.min(took * factor, 8000);
+  const factor = running && navigator.hardwareConcurrency <= 4 ? 80 : 4;
+  return Math.min(took * factor, 16000);
 }
 
 /** Keeps the hovered point while the button is down. Else a redraw or a late hover clears it, and the click is lost. */
@@ -61,7 +61,8 @@ class Charts {
     if (urgent) this.#restUntil = 0;
     if (this.#busy) return;
     const rested = performance.now() >= this.#restUntil;
-    const isStale = (plot) => plot.appearance !== appearanceOf(plot) || (rested && plot.figure !== figureOf(plot));
+    const looksWrong = (plot) => plot.appearance !== appearanceOf(measure(plot));
+    const isStale = (plot) => looksWrong(plot) || (rested && plot.figure !== figureOf(plot));
     const due = [...this.root.querySelectorAll("[data-plot]")].filter((plot) => isInSight(plot) && isStale(plot));
     if (!due.length) return;
     this.#busy = true;
@@ -78,10 +79,12 @@ class Charts {
     const began = performance.now();
     const drawnBefore = this.#drawn.size;
     this.#restUntil = Infinity;
-    for (const plot of plots.filter(figureOf)) {
+    // All are measured first: to measure after drawing makes the browser lay out the page again.
+    const measures = new Map(plots.filter(figureOf).map((plot) => [plot, measure(plot)]));
+    for (const [plot, measured] of measures) {
       plot.figure = figureOf(plot);
-      plot.appearance = appearanceOf(plot);
-      await paint(Plotly, plot, plot.figure);
+      plot.appearance = appearanceOf(measured);
+      await paint(Plotly, plot, plot.figure, measured);
       if (this.#drawn.has(plot)) continue;
       this.#drawn.add(plot);
       holdHoverWhilePressed(plot);

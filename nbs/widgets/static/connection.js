@@ -2,12 +2,14 @@
 
 const TICK_MS = 500;
 const TICKS_TO_ASK = 2;
+const TICKS_TO_AWAIT_A_PUSH = 7; // every question makes the notebook repaint, which takes time from training
 const TICKS_TO_GIVE_UP = 12; // ticks and not seconds: a page that has hung has not listened either
 const TICKS_TO_ASK_AGAIN = 20; // a busy kernel answers every question in the end, so they must not pile up
 
 /** Owns the count of ticks since the kernel was last heard. */
 class Connection {
   #silence = 0;
+  #patience = TICKS_TO_ASK;
 
   /** `onChange` is told whether the kernel is lost. */
   constructor(model, panels, onChange) {
@@ -29,10 +31,16 @@ class Connection {
     this.#silence = 0;
   }
 
+  /** One that came unasked shows that pushes arrive. */
+  signOfLife({unasked}) {
+    this.#patience = unasked ? TICKS_TO_AWAIT_A_PUSH : TICKS_TO_ASK;
+    this.heard();
+  }
+
   tick() {
     this.#silence += 1;
     if (this.#silence === TICKS_TO_GIVE_UP) this.onChange(true);
-    if (this.#silence % TICKS_TO_ASK_AGAIN !== TICKS_TO_ASK) return;
+    if (this.#silence % TICKS_TO_ASK_AGAIN !== this.#patience) return;
     this.send("", "poll", this.panels.map((panel) => this.model.get(`_${panel}`).serial).join(" "));
   }
 }

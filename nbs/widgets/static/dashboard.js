@@ -64,7 +64,7 @@ function render({model, el}) {
     return true;
   }
 
-  const updates = new Map([["msg:custom", () => connection.heard()]]);
+  const updates = new Map([["msg:custom", (sign) => connection.signOfLife(sign)]]);
   for (const section of sections) {
     updates.set(`change:_${section.dataset.panel}`, () => {
       connection.heard();

@@ -1,11 +1,15 @@
 // Drawing a figure, and the label of a token. The report uses these too.
 
-/** Draws a figure with the size and text colour of its element, so that it follows the theme. */
-function paint(Plotly, plot, figure) {
+/** What a figure takes from its element, so that it fits and follows the theme. */
+function measure(plot) {
   const {color, fontFamily: family} = getComputedStyle(plot);
+  return {width: plot.clientWidth, height: plot.clientHeight, color, family};
+}
+
+function paint(Plotly, plot, figure, {width, height, color, family} = measure(plot)) {
   const {data, layout} = JSON.parse(JSON.stringify(figure)); // plotly writes into what it is given
-  layout.width = plot.clientWidth;
-  layout.height = plot.clientHeight;
+  layout.width = width;
+  layout.height = height;
   layout.font = {color, family, size: 11};
   layout.hoverlabel = {bgcolor: "#222", bordercolor: "#888", font: {color: "#fff", family}, namelength: -1};
   return Plotly.react(plot, data, layout, {displayModeBar: false, typesetMath: false, showTips: false});
