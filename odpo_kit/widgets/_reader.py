@@ -28,8 +28,8 @@ _LONGEST_LEAD = 100
 
 
 def cut_off(text: str, trained_on: str) -> str:
-    text = text.lstrip()
-    trained_on = trained_on.removesuffix("\ufffd")  # half of a character
+    text = text.lstrip().removesuffix("\ufffd")  # half of a character
+    trained_on = trained_on.removesuffix("\ufffd")
     for start in range(min(len(trained_on), _LONGEST_LEAD)):
         if text.startswith(trained_on[start:]):
             return text[len(trained_on) - start :]

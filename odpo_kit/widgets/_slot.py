@@ -22,7 +22,7 @@ from ._view import View, Watched
 
 # %% ../../nbs/widgets/slot.ipynb #e1732a12
 def rest_after(seconds: float, training: bool) -> float:
-    return min(100 * seconds, 5 if training else 1)
+    return min(300 * seconds, 10) if training else min(100 * seconds, 1)
 
 # %% ../../nbs/widgets/slot.ipynb #3d91fe53
 class Content(TypedDict):
