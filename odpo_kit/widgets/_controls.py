@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import ConfigError
 from ..hooks._monitor import LogReader
 from ..models._saving import fresh_name
 from ..records._text import Html

@@ -170,7 +170,7 @@ def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         browser(shutil.which("chromium")) as launched,
-        notebook(launched, Path(folder), height=1400) as lab,
+        notebook(launched, Path(folder), height=1600) as lab,
     ):
         lab.page.set_default_timeout(300_000)
         camera = Camera(lab, dark)

@@ -1,4 +1,4 @@
-"""A real JupyterLab or Notebook 7 on loopback with one notebook open in Chromium, for tests, benchmarks and screenshots."""
+"""A real JupyterLab or Notebook 7 on loopback with one notebook open in Chromium, for tests and benchmarks."""
 
 import ast
 import json
