@@ -558,7 +558,7 @@ class Session(Run):
     def compare(self, prompts: object, *, weights: Weights | None = None, **options: Any) -> Comparison:
         """Show policy beside reference, with the same random numbers for both and at every call.
 
-        A held-out prompt gets those that it has in an evaluation.
+        A list gets those that `evaluate` gives it, and one held-out prompt those that it has in its set.
 
         Args:
             prompts: A prompt, a list of them or a dataset.

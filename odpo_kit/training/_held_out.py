@@ -7,7 +7,6 @@ __all__ = ['Rows', 'held_out_sets', 'prompt_kinds', 'stored_kind', 'HeldOut', 't
 
 # %% ../../nbs/training/held_out.ipynb #bcd7d160
 import copy
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -96,17 +95,14 @@ class HeldOut:
         return copy.deepcopy(self._stored if stored else self.prompts)
 
     def seed_keys(self, rows: Rows) -> list[str]:
-        """Seed keys under which a held-out prompt draws what it draws in an evaluation. A repeated prompt differs."""
-        in_evaluation: dict[str, str] = {}
-        for own_rows in self.prompts.values():
-            for (_, row), key in zip(own_rows, evaluation_seed_keys(len(own_rows)), strict=True):
-                if "prompt" in row:
-                    in_evaluation.setdefault(as_text(row["prompt"]), key)
-
-        texts = [as_text(row["prompt"]) for _, row in rows]
-        counts = Counter(texts)
-        by_place = zip(texts, evaluation_seed_keys(len(rows)), strict=True)
-        return [in_evaluation.get(text, key) if counts[text] == 1 else key for text, key in by_place]
+        """Prompts draw by their place among `rows`. A held-out prompt alone keeps the place that it has in its set."""
+        if len(rows) == 1:
+            text = as_text(rows[0][1]["prompt"])
+            for own_rows in self.prompts.values():
+                for (_, row), key in zip(own_rows, evaluation_seed_keys(len(own_rows)), strict=True):
+                    if "prompt" in row and as_text(row["prompt"]) == text:
+                        return [key]
+        return evaluation_seed_keys(len(rows))
 
     def check(self, config: Config, judge: Judge | None) -> None:
         """Refuse a schedule of evaluations that would fail."""
