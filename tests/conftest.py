@@ -48,10 +48,12 @@ def cpu_kernels(request, monkeypatch):
     import torch
 
     from odpo_kit.models import _linear
+    from odpo_kit.sampling import _products
 
-    if "avx2" not in (features := torch.cpu.get_capabilities()):
+    if "avx2" not in torch.cpu.get_capabilities():
         pytest.skip("these products are for x86 processors")
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**features, "avx512_f": request.param == "avx512"})
+    for module in (_linear, _products):  # and not torch's own list, which its compiler would believe
+        monkeypatch.setattr(module, "has_wide_vectors", lambda: request.param == "avx512")
     monkeypatch.setattr(_linear, "_SMALLEST", 0)
     return request.param
 
