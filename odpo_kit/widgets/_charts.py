@@ -140,7 +140,7 @@ def figure(
         "uirevision": "kept",  # a redraw keeps the reader's zoom
         "showlegend": False,
     }
-    if any("yaxis" in trace for trace in traces):  # only edit marks need it, and it takes time to draw
+    if any("yaxis" in trace for trace in traces):  # only marks need it, and it takes time to draw
         layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
     if is_rate:
         dashed = {"color": "#888", "width": 1, "dash": "dash"}

@@ -134,15 +134,11 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         was_busy = self._is_busy()
         for slot in self._slots.values():
             self._redraw(slot, view, force)
-        # Under a blocking run, the page's own questions may have to wait.
+        # A sign of life: under a blocking run, the page's own questions may have to wait.
         if self._view_count and view.session.status in ACTIVE and time.monotonic() > self._last_sign + 2:
-            self._give_sign_of_life(unasked=True)
-        return is_open or was_busy or self._is_busy()
-
-    def _give_sign_of_life(self, unasked: bool) -> None:
-        if unasked:
             self._last_sign = time.monotonic()
-        self.send({"unasked": unasked})
+            self.send({"unasked": True})
+        return is_open or was_busy or self._is_busy()
 
     def _is_busy(self) -> bool:
         return any(slot.panel._tasks.pending() for slot in self._slots.values())
@@ -185,7 +181,7 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
             with slot.lock:
                 if str(getattr(self, f"_{slot.key}")["serial"]) != serial:
                     self.send_state(f"_{slot.key}")
-        self._give_sign_of_life(unasked=False)
+        self.send({"unasked": False})  # a sign of life, even if nothing was missing
 
     def _select(self, view: View, index: str = "", step: str = "") -> None:
         """A click on a curve names a step too."""

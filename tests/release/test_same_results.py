@@ -62,7 +62,7 @@ def assert_same_run(actual, expected):
         if name == "history" and "rewards/margins" in wanted:
             # Until the policy moves, a margin is zero or rounding, and the accuracy counts the signs of that.
             is_rounding = wanted["rewards/margins"].abs().between(0, TOLERANCE / 10, inclusive="right")
-            found.loc[is_rounding, "rewards/accuracies"] = wanted["rewards/accuracies"]
+            found.loc[is_rounding & (wanted["step"] == 1), "rewards/accuracies"] = wanted["rewards/accuracies"]
         pd.testing.assert_frame_equal(found, wanted, check_dtype=False, rtol=0, atol=TOLERANCE, obj=name)
     figures = {name: actual["figures"].get(name) for name in expected["figures"]}
     assert figures == pytest.approx(expected["figures"], abs=TOLERANCE, nan_ok=True)

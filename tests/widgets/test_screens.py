@@ -300,8 +300,12 @@ def test_the_page_stops_asking_while_pushes_arrive_and_asks_again_at_rest(lab):
     lab.page.wait_for_timeout(5000)
     assert lab.python(value="sum(questions)") <= 1
     lab.python("session.stop()\nquestions.clear()")
-    while lab.python(value="sum(questions)") < 2:
+    for _ in range(120):
         assert "disconnected" not in lab.page.get_by_role("status").all_inner_texts()
+        if lab.python(value="sum(questions)") >= 2:
+            return
+        lab.page.wait_for_timeout(250)
+    pytest.fail("the page never asked again")
 
 
 def test_a_silent_kernel_is_shown_as_disconnected_until_it_answers_again(lab):
